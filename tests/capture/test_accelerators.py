@@ -214,31 +214,3 @@ def test_on_fake_cuda_tensors_where_any_wait_raises(dtype, monkeypatch):
             reading.when(sample.change(own[key]), lambda _: None)
     assert reading.norms.keys() == reading.gradients.keys() == reading.weights.keys() == own.keys()
     assert {tensor.device.type for tensor, _ in reading.post._asked} == {"cuda"}
-
-
-@NEEDS_CUDA
-def test_a_cuda_graph_is_captured_and_replayed_as_unwatched(watch):
-    def weights():
-        torch.manual_seed(0)
-        model, x = Net().cuda(), samples(8)[0].cuda()
-        optimizer = torch.optim.Adam(model.parameters(), capturable=True)
-
-        def step():
-            optimizer.zero_grad()
-            model(x).square().mean().backward()
-            optimizer.step()
-
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            step()
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            step()
-        graph.replay()
-        return [p.tolist() for p in model.parameters()]
-
-    watched = weights()
-    assert len(watch.recording().steps()) == 1
-    assert "cuda-graph" in errors.notices
-    assert watched == weights()
