@@ -51,9 +51,9 @@ def median(bins: Ints, counts: Ints, least: float, most: float) -> float:
     """The lower median, as `torch.median` defines it, placed inside its true bin."""
     if not len(bins):
         return float("nan")
-    reached = np.cumsum(counts, dtype=np.int64)
+    reached = counts.cumsum(dtype=np.int64)
     rank = (int(reached[-1]) - 1) // 2
-    at = int(np.searchsorted(reached, rank, side="right"))
+    at = int(reached.searchsorted(rank, "right"))
     size = abs(middle := int(bins[at]))
     near, far = _FLOATS.unpack(_WORDS.pack(max(size - 1, 0) << SHIFT, size << SHIFT))
     low, high = (-far, -near) if middle < 0 else (near, far)

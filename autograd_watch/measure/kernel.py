@@ -61,7 +61,7 @@ def _pass(address: int, size: int, counts: Any) -> tuple[int, float, float, floa
         mean += gap * share
     for key in range(KEYS):
         for lane in range(_LANES):
-            counts[key] += lanes[key, lane]
+            counts[key ^ (KEYS // 2)] += lanes[key, lane]
     ends = np.array([low ^ ((low >> 31) & 0x7FFFFFFF), high ^ ((high >> 31) & 0x7FFFFFFF)])
     least, most = ends.astype(np.int32).view(np.float32)
     return zeros, float(least), float(most), mean, math.sqrt(spread / size)

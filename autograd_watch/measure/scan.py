@@ -1,22 +1,23 @@
 """The quick way to a CPU tensor's statistics: its bins are read from its float32 bits."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from autograd_watch.measure import values
 from autograd_watch.records import Ints
 
 KEYS = 1 << 12
-"""A value's key is its sign, its exponent and its top three mantissa bits."""
+"""A value's key is its sign, its exponent and its top three mantissa bits. Negatives come first."""
 
 SHIFT = 20
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A Python number would be converted on every call.
-_SHIFT, _MASK = torch.from_numpy(np.array([SHIFT, KEYS - 1], np.int32))
+_SHIFT, _HALF = torch.from_numpy(np.array([SHIFT, KEYS // 2], np.int32))
 _CANCELLING = 1e4
 """Where the squared mean is this many times the variance, sums of squares lose too many digits."""
 
@@ -30,28 +31,30 @@ class Scan(NamedTuple):
 
 
 def scan(tensor: Tensor) -> Scan:
-    """With plain torch operations, on blocks that stay in the cache."""
-    counts, zeros, least, most, parts = None, 0, math.inf, -math.inf, []
-    keys = wide = tensor.new_empty(0)
+    """With plain torch operations, on blocks that stay in the cache. It must not be empty."""
+    counts: Any = 0
+    zeros, least, most, parts = 0, math.inf, -math.inf, []
+    room: NDArray[np.float64] = np.empty(0)
     for block in map(values.widened, values.blocks(tensor)):
-        bits = block.view(torch.int32)
-        if keys.shape != block.shape:
-            keys, wide = bits.new_empty(bits.shape), bits.new_empty(bits.shape, dtype=torch.float64)
-        torch.bitwise_right_shift(bits, _SHIFT, out=keys).bitwise_and_(_MASK)
-        found = torch.bincount(keys, minlength=KEYS).numpy()
-        counts = found if counts is None else counts + found
-        if found[0] or found[KEYS // 2]:  # Doubling the bits drops the sign of -0.0.
-            zeros += block.numel() - int(np.count_nonzero(torch.add(bits, bits, out=keys).numpy()))
+        if len(room) != block.numel():
+            room = np.empty(block.numel())  # Shared, or the two would not fit in the cache.
+            keys, wide = torch.from_numpy(room.view(np.int32)[: len(room)]), torch.from_numpy(room)
         low, high = torch.aminmax(block)
-        least, most = min(least, float(low)), max(most, float(high))
-        parts.append(_moments(wide.copy_(block)))
-    return Scan(np.zeros(KEYS, np.int64) if counts is None else counts, zeros, least, most, parts)
+        least, most = min(least, low.item()), max(most, high.item())
+        torch.bitwise_right_shift(block.view(torch.int32), _SHIFT, out=keys).add_(_HALF)
+        found = torch.bincount(keys, minlength=KEYS).numpy()
+        counts += found
+        wide.copy_(block)
+        if found[0] or found[KEYS // 2]:
+            zeros += int(np.count_nonzero(room == 0))
+        parts.append(_moments(wide))
+    return Scan(counts, zeros, least, most, parts)
 
 
 def _moments(x: Tensor) -> tuple[int, float, float]:
     count = x.numel()
-    mean = float(x.sum()) / count
-    variance = float(x.dot(x)) / count - mean * mean
+    mean = x.sum().item() / count
+    variance = x.dot(x).item() / count - mean * mean
     if variance * _CANCELLING < mean * mean:
-        variance = float(x.sub_(mean).dot(x)) / count
+        variance = x.sub_(mean).dot(x).item() / count
     return count, mean, math.sqrt(variance)

@@ -17,9 +17,13 @@ from autograd_watch.records import Floats, Ints
 _SAFE_RANGE = (1e-100, 1e100)
 
 _PER_DOUBLING = 8
-# Each key's bin, in the order of the values. The two types' exponents differ in their bias.
-_POSITIVE = np.arange(scan.KEYS // 2) + (1023 - 127) * _PER_DOUBLING + 1
-_BINS = np.concatenate([-_POSITIVE[::-1], [0], _POSITIVE[1:]]).astype(np.int16)
+# The keys of normal numbers in the order of their values, with one for zero, and each one's bin.
+# The two types' exponents differ in their bias.
+_HALF = scan.KEYS // 2
+_NORMAL = np.arange(_PER_DOUBLING, _HALF - _PER_DOUBLING)
+_ORDER = np.concatenate([_NORMAL[::-1], [_HALF], _HALF + _NORMAL])
+_POSITIVE = _NORMAL + (1023 - 127) * _PER_DOUBLING + 1
+_BINS = np.concatenate([-_POSITIVE[::-1], [0], _POSITIVE]).astype(np.int16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +38,9 @@ def statistics(tensor: Tensor, divisor: float = 1.0) -> Statistics:
     plain = tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in scan.DTYPES
     # Dividing by a power of two only moves the bins along.
     if plain and tensor.numel() and math.frexp(divisor)[0] == 0.5:
-        found = fast.scan(tensor.resolve_neg())
-        if not found.counts.reshape(2, -1)[:, -_PER_DOUBLING:].any():  # NaN and Inf.
-            return _of_scan(tensor, found, divisor)
+        found = _of_scan(tensor, fast.scan(tensor.resolve_neg()), divisor)
+        if found is not None:
+            return found
     return _in_float64(tensor, divisor)
 
 
@@ -56,6 +60,7 @@ def assembled(
     scale = max(-least, most) if finite and (least or most) else 1.0
     # Rounded, so that the largest float's own norm does not overflow by its last bit.
     norm = round(math.hypot(mean / scale, std / scale) * math.sqrt(finite), 14) * scale
+    zero = occupied.searchsorted(0)
     columns = {
         "numel": numel,
         "norm": norm if numel else 0.0,
@@ -64,23 +69,23 @@ def assembled(
         "min": least if finite else math.nan,
         "max": most if finite else math.nan,
         "median": bins.median(occupied, counts, least, most),
-        "zeros": int(counts[occupied == 0].sum()),
+        "zeros": int(counts[zero]) if zero < len(occupied) and not occupied[zero] else 0,
         "nans": nans,
         "infs": infs,
     }
     return Statistics(columns, occupied, counts)
 
 
-def _of_scan(tensor: Tensor, found: scan.Scan, divisor: float) -> Statistics:
-    by_sign = found.counts.reshape(2, -1)
-    tiny = int(by_sign[:, :_PER_DOUBLING].sum()) > found.zeros
-    by_sign[:, :_PER_DOUBLING] = 0
-    by_sign[0, 0] = found.zeros
-    counts = np.concatenate([by_sign[1, ::-1], by_sign[0]])
-    occupied = np.flatnonzero(counts != 0)
-    own: Ints = _BINS[occupied]
-    counts = counts[occupied]
-    if tiny:
+def _of_scan(tensor: Tensor, found: scan.Scan, divisor: float) -> Statistics | None:
+    """None if it holds a NaN or an Inf."""
+    found.counts[_HALF] = found.zeros
+    ordered = found.counts.take(_ORDER)
+    (occupied,) = (ordered != 0).nonzero()
+    own: Ints = _BINS.take(occupied)
+    counts: Ints = ordered.take(occupied)
+    if counts.sum() != tensor.numel():
+        if found.counts.reshape(2, _HALF)[:, -_PER_DOUBLING:].any():
+            return None
         finer = bins.of(_subnormals(tensor))
         own, counts = bins.add(np.append(own, finer), np.append(counts, np.ones_like(finer)))
     if divisor != 1:
