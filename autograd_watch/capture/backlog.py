@@ -65,7 +65,8 @@ class Backlog:
     def _write_if_left(self) -> bool:
         if time.monotonic() < self._due:
             return True
-        self.write_arrived()
         if not self._waiting:
             self._timer = None
-        return bool(self._waiting)
+            return False
+        self.write_arrived()
+        return True

@@ -7,8 +7,6 @@ us that it was made.
 import weakref
 from functools import partial
 
-from torch import Tensor
-
 from autograd_watch import errors
 from autograd_watch.capture import dynamo
 from autograd_watch.capture.fit import Fit
@@ -24,7 +22,6 @@ class Compiled:
     """Optimizers whose step, clipping or unscaling runs inside a compiled graph."""
 
     def __init__(self) -> None:
-        self._known: weakref.WeakSet[Updater] = weakref.WeakSet()
         self._tries: weakref.WeakKeyDictionary[Updater, int] = weakref.WeakKeyDictionary()
         self._backward_seen = False
         self._waiting: dict[Updater, tuple[Step, list[int]]] = {}
@@ -33,7 +30,7 @@ class Compiled:
 
     def after_backward(self, updater: Updater, runs: Runs, fit: Fit) -> None:
         self._backward_seen = True
-        known = updater in self._known
+        known = updater.compiled
         if not (known or dynamo.in_use()) or not watchable(updater.parameters(), fit):
             return
         if self._closure is not None:
@@ -54,15 +51,16 @@ class Compiled:
     def stepping_in_the_open(self, updater: Updater, *, skipped: bool) -> Reading | None:
         """What was read after backward, if compiled code has edited the gradients since."""
         step, _ = self._waiting.pop(updater, (None, None))
-        own = set(map(id, updater.parameters()))
-        for other in [u for u in self._waiting if own.issuperset(map(id, u.parameters()))]:
-            del self._waiting[other]  # A wrapper of this optimizer, or one that it replaced.
-            self._tries[other] = _MOST_TRIES
+        if self._waiting:
+            own = set(map(id, updater.parameters()))
+            for other in [u for u in self._waiting if own.issuperset(map(id, u.parameters()))]:
+                del self._waiting[other]  # A wrapper of this optimizer, or one that it replaced.
+                self._tries[other] = _MOST_TRIES
         if not dynamo.traced.edited:
             if not skipped:  # A loss scaler skips in the open even when the step is compiled.
-                self._known.discard(updater)
+                updater.compiled = False
             return None
-        self._known.add(updater)
+        updater.compiled = True
         return _explained(Reading() if step is None else step.reading, updater)
 
     def settle(self, *, lr_is_current: bool = False, at_backward: bool = False) -> None:
@@ -87,25 +85,24 @@ class Compiled:
                 "Those steps are not recorded.",
             )
         recorded: set[int] = set()
-        for updater in sorted(moved, key=lambda u: u not in self._known):
+        for updater in sorted(moved, key=lambda u: not u.compiled):
             step, _ = self._waiting.pop(updater)
             own = set(map(id, updater.parameters()))
             if own and own <= recorded:
                 continue
             recorded |= own
-            self._known.add(updater)
+            updater.compiled = True
             reading = _explained(step.reading, updater)
             # We saw the rate before the step and see it after. If they differ, either may be it.
             if own:
-                lr = updater.lr()
-                lr = lr.reshape(()) if isinstance(lr, Tensor) else lr
-                reading.when(lr, partial(_check_rate, reading, lr_is_current))
+                reading.when(updater.lr(), partial(_check_rate, reading, lr_is_current))
             step.record()
 
     def forget(self) -> None:
         """A new backward pass begins."""
         dynamo.traced.edited = False
-        self._waiting = {u: w for u, w in self._waiting.items() if u.parameters()}
+        if self._waiting:
+            self._waiting = {u: w for u, w in self._waiting.items() if u.parameters()}
 
     def mark_skipped(self, updater: Updater) -> None:
         if updater in self._waiting:

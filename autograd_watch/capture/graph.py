@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -25,12 +26,13 @@ _NEAR = 32  # Nodes to search: a loss is scaled just before its backward.
 
 def tensors_in(value: object) -> list[Tensor]:
     # Never any other iterable: going through a generator would leave it empty for its owner.
-    items = value if isinstance(value, (list, tuple)) else [value]
-    return [item for item in items if isinstance(item, Tensor)]
+    if isinstance(value, (list, tuple)):
+        return [item for item in value if isinstance(item, Tensor)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def tops(roots: Sequence[Tensor]) -> list[Node]:
-    return [root.grad_fn for root in roots if root.grad_fn is not None]
+    return [top for root in roots if (top := root.grad_fn) is not None]
 
 
 def nodes(first: Sequence[Node]) -> Iterator[Node]:
@@ -45,6 +47,18 @@ def nodes(first: Sequence[Node]) -> Iterator[Node]:
                 queue.append(parent)
 
 
+def nearest(first: Sequence[Node], count: int) -> list[Node]:
+    """The first few of `nodes`, quickly enough for every step."""
+    found = list(first)
+    for node in found:
+        if len(found) >= count:
+            break
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in found:
+                found.append(parent)
+    return found[:count]
+
+
 def parents(node: Node) -> list[Node]:
     return [parent for parent, _ in node.next_functions if parent is not None]
 
@@ -55,8 +69,13 @@ def is_leaf(node: Node) -> bool:
 
 def operation(node: Node) -> str:
     """`log_softmax` for LogSoftmaxBackward0. A user's own function keeps its class's name."""
-    name = re.sub(r"Backward\d*$", "", type(node).__name__)
-    if is_custom(node):
+    return _operation(type(node).__name__, is_custom(node))
+
+
+@cache
+def _operation(kind: str, custom: bool) -> str:
+    name = re.sub(r"Backward\d*$", "", kind)
+    if custom:
         return "a torch.compile region" if name == "CompiledFunction" else name
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
     return name.removeprefix("native_").removeprefix("linalg_")

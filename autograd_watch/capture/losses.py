@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from autograd_watch.capture import shards
@@ -27,20 +27,19 @@ WHOLE = Share(0.0)
 """The passes add up to the user's loss as they are."""
 
 
-@dataclass(frozen=True)
-class Loss:
-    """What one backward pass differentiated. It stays on its device until the step."""
+class Loss(NamedTuple):
+    """What one backward pass differentiated. An accelerator's stays there until the step."""
 
-    value: Tensor | None
+    value: float | Tensor | None
     scale: Tensor | None = None
     share: Share = WHOLE
     trace: Trace | None = None  # Of a NaN or Inf in its forward pass.
 
 
-def value_of(roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Tensor | None:
+def value_of(roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> float | Tensor | None:
     """A copy of the scalar being differentiated. The original would keep its graph alive."""
     if len(roots) == 1 and not seeds and type(root := roots[0]) is Tensor and not root.dim():
-        return root.clone() if readable(root) and not root.is_complex() else None
+        return _kept(root) if readable(root) and not root.is_complex() else None
     total = None
     for root, seed in zip(roots, seeds or [None] * len(roots), strict=False):
         held = shards.local(root) if shards.piece(root) == shards.WHOLE else None
@@ -49,9 +48,15 @@ def value_of(roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Tensor 
         term = held.detach().reshape(())
         if seed is not None and (seed.numel() != 1 or not readable(seed)):
             return None
-        term = term.clone() if seed is None else term * seed.reshape(()).to(term.device)
+        term = term if seed is None else term * seed.reshape(()).to(term.device)
         total = term if total is None else total + term.to(total.device)
-    return total
+    return None if total is None else _kept(total)
+
+
+def _kept(scalar: Tensor) -> float | Tensor:
+    if unsynced(scalar):
+        return scalar.to(torch.float64, copy=True)
+    return scalar.item() if scalar.is_cpu else scalar.clone()
 
 
 class Window:
@@ -99,7 +104,7 @@ class Window:
         self._held.clear()
 
 
-def _unscaled(value: Tensor, scale: Tensor | None) -> float | Tensor:
-    if unsynced(value):
-        return value.double() if scale is None else value.double() / scale.to(value.device)
+def _unscaled(value: float | Tensor, scale: Tensor | None) -> float | Tensor:
+    if isinstance(value, Tensor) and unsynced(value):
+        return value if scale is None else value / scale.to(value.device)
     return float(value) / (1.0 if scale is None else float(scale) or math.nan)

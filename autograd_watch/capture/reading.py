@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -81,13 +80,16 @@ class Reading:
     new_formula: bool = False
 
     def when(self, value: Number | None, receiver: Callable[[Any], object]) -> bool:
-        """Give `receiver` the value as Python's numbers. False if that has to wait."""
+        """Give `receiver` the value as Python's numbers. False if that has to wait.
+
+        A float64 tensor is not copied, so nothing may change it afterwards.
+        """
         if not isinstance(value, Tensor):
             receiver(value)
         elif self.post is None or not unsynced(value):
             receiver(value.tolist())
         else:
-            self.post.ask(value.to(torch.float64, copy=True), lambda a: receiver(a.tolist()))
+            self.post.ask(value.double(), lambda a: receiver(a.tolist()))
             return False
         return True
 
@@ -137,8 +139,9 @@ class Reading:
                 column = self.gradients[key].columns
                 self.norms[key] = math.nan if column["nans"] or column["infs"] else column["norm"]
         else:
-            for key, norm in zip(grads, norms(list(grads.values())), strict=True):
-                self.norms[key] = norm / float(divisor)
+            found = norms(list(grads.values()))
+            found = found if divisor == 1 else [norm / float(divisor) for norm in found]
+            self.norms.update(zip(grads, found, strict=True))
         if full_if_bad and not (full or self.finite()):
             errors.guarded("snapshot", self._describe, self.gradients, grads, divisor)
 

@@ -90,8 +90,8 @@ class Runs:
 
     def reading(self, updater: Updater) -> Reading:
         """Float16 weights are checked after each update, so their device is waited for."""
-        first = updater.parameters()[:1] if self._patient else ()
-        late = any(unsynced(p) and p.dtype != torch.float16 for p in first)
+        some = updater.parameters()
+        late = self._patient and some and unsynced(some[0]) and some[0].dtype != torch.float16
         return Reading(Post() if late else None)
 
     def snapshot_near(self, fit: Fit) -> bool:

@@ -1,12 +1,13 @@
 """A stream: the steps of one optimizer, and of those that take over its parameters."""
 
 import math
+import operator
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -37,8 +38,7 @@ def name_tensors(tensors: Sequence[Tensor], fit: Fit) -> names.Naming:
     return errors.guarded("names", names.name, tensors, fit.model()) or names.Naming({})
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where a coming step will be recorded."""
 
     stream: "Stream"
@@ -61,6 +61,7 @@ class Stream:
         self._last_snapshot: int | None = None
         self._fit: weakref.ref[Fit] | None = None
         self._positions: dict[int, tuple[TensorRef, int]] = {}
+        self._placed: tuple[list[TensorRef], dict[int, int]] = [], {}
         self._order: list[int] = []
         self._trained: set[int] = set()
 
@@ -80,6 +81,7 @@ class Stream:
     def add(self, tensors: Sequence[Tensor], naming: names.Naming) -> None:
         order = {key: at for at, key in enumerate(naming.names)}
         self._trained &= set(map(id, self.tensors()))
+        self._placed = [], {}
         self.modules |= names.of_modules(naming)
         was = self.description
         rows = dict(zip(was.names, zip(was.shapes, was.dtypes, strict=True), strict=True))
@@ -107,6 +109,7 @@ class Stream:
     def take_over(self, parameters: Sequence[Tensor]) -> None:
         """Continue with a fresh copy of the tensors, matched by their order in the optimizer."""
         self._trained.clear()
+        self._placed = [], {}
         pairs = zip(parameters, self._order, strict=False)
         self._positions = {id(p): (TensorRef(p), at) for p, at in pairs}
 
@@ -133,12 +136,22 @@ class Stream:
     def snapshot_next(self) -> None:
         self._last_snapshot = None
 
-    def place(self, updater: Updater, parameters: Sequence[Tensor], fit: Fit) -> Place:
+    def _settled(self, parameters: Sequence[Tensor], fit: Fit) -> dict[int, int]:
+        """The position of each, taking in any that is new. They are nearly always last step's."""
+        references, positions = self._placed
+        same = len(references) == len(parameters)
+        if same and all(map(operator.is_, map(TensorRef.__call__, references), parameters)):
+            return positions
         positions = self.positions(parameters)
         if len(positions) < len(parameters):
             new = [p for p in parameters if id(p) not in positions]
             self.add(new, name_tensors(parameters, fit))
             positions = self.positions(parameters)
+        self._placed = [self._positions[key][0] for key in positions], positions
+        return positions
+
+    def place(self, updater: Updater, parameters: Sequence[Tensor], fit: Fit) -> Place:
+        positions = self._settled(parameters, fit)
         if len(self._trained) < len(self._positions) or updater.stream is not self:
             self._trained.update(id(p) for p in parameters if p.requires_grad)
         if updater.stream is not self:

@@ -42,6 +42,7 @@ class Updater:
         self.stream: Stream | None = None
         self.window = Window()
         self.unscaled = False
+        self.compiled = False  # Its step, clipping or unscaling has been inside a compiled graph.
         self.clipping: str | None = None  # As in `records.Step`.
         self.tracer, self.finder = Tracer(), Finder(owned)
         self.formula, self._leftovers = Formula(), Leftovers()
@@ -56,7 +57,8 @@ class Updater:
     def tensors(self) -> list[Tensor]:
         """The parameters as the model has them, which FSDP1's flat ones are not."""
         parameters = self.parameters()
-        return shards.unflattened(parameters) if any(map(flattened, parameters[:1])) else parameters
+        flat = parameters and flattened(parameters[0])
+        return shards.unflattened(parameters) if flat else parameters
 
     def sharded(self) -> bool:
         return several_ranks() and any(map(sharded, self.parameters()))
@@ -69,7 +71,11 @@ class Updater:
 
     def marks(self) -> Marks:
         """Changes whenever a gradient is replaced or added to. It reads no values."""
-        return [None if (g := p.grad) is None else (id(g), _version(g)) for p in self.parameters()]
+        parameters = self.parameters()
+        try:
+            return [None if (g := p.grad) is None else (id(g), g._version) for p in parameters]
+        except RuntimeError:  # An inference tensor has no version.
+            return [None if (g := p.grad) is None else (id(g), _version(g)) for p in parameters]
 
     def versions(self) -> list[int]:
         """Changes when the weights do, unless by a fused kernel or through `.data`."""
@@ -92,7 +98,8 @@ class Updater:
             self.window.tops = tops
         # `grad.data.zero_()` leaves no mark, so we look at the values too. On an accelerator
         # that is a sync, and is only done where another optimizer's loss may have got in.
-        if not all(p.is_cpu and not unsynced(p) for p in self.parameters()[:1]):
+        parameters = self.parameters()
+        if parameters and (not parameters[0].is_cpu or unsynced(parameters[0])):
             self._look = shared
         else:  # Gradients that are zero to begin with matter only if another pass is coming.
             last = self.stream is not None and self.window.passes == self._usual_passes
@@ -148,8 +155,9 @@ class OptimizerUpdater(Updater):
         self.lr_group = 0  # The parameter group whose rate is recorded.
 
     def parameters(self) -> list[Tensor]:
-        groups = getattr(self.optimizer(), "param_groups", ())
-        listed = [parameter for group in groups for parameter in group["params"]]
+        listed: list[Tensor] = []
+        for group in getattr(self.optimizer(), "param_groups", ()):
+            listed += group["params"]
         if len(listed) != self._distinct:  # Torch only warns about one that is listed twice.
             listed = parameters_of(self.optimizer())
             self._distinct = len(listed)
@@ -158,7 +166,7 @@ class OptimizerUpdater(Updater):
     def lr(self) -> Number | None:
         lr = self._group().get("lr")
         if isinstance(lr, Tensor):
-            return lr if lr.numel() == 1 and readable(lr) else None
+            return lr.reshape(()).clone() if lr.numel() == 1 and readable(lr) else None
         return float(lr) if hasattr(lr, "__float__") else None
 
     def settings(self) -> dict[str, str]:
@@ -214,8 +222,11 @@ class Updaters:
         return updater
 
     def optimizers(self) -> list[OptimizerUpdater]:
-        self._optimizers = {k: u for k, u in self._optimizers.items() if u.optimizer() is not None}
-        return list(self._optimizers.values())
+        live = [u for u in self._optimizers.values() if u.optimizer() is not None]
+        if len(live) < len(self._optimizers):
+            kept = set(live)
+            self._optimizers = {k: u for k, u in self._optimizers.items() if u in kept}
+        return live
 
     def _owned(self) -> set[int]:
         return {id(p) for updater in self.optimizers() for p in updater.parameters()}
@@ -271,4 +282,4 @@ class Updaters:
     def forget_streams(self) -> None:
         self._loose.clear()
         for updater in self.optimizers():
-            updater.stream = None
+            updater.stream, updater.compiled = None, False

@@ -27,13 +27,21 @@ def current() -> UserRun | None:
         run = fluent.active_run() or getattr(fluent, "_get_latest_active_run", lambda: None)()
         if run is not None:
             return UserRun(run.info.run_id)
-    run_id = os.environ.get("MLFLOW_RUN_ID", "").strip()
+    run_id = _named()
     return UserRun(run_id) if run_id else None
+
+
+def _named() -> str:
+    """A miss in `os.environ` raises twice inside, which is a twentieth of our cost of a step."""
+    held = getattr(os.environ, "_data", None)
+    if held is not None and os.environ.encodekey("MLFLOW_RUN_ID") not in held:
+        return ""
+    return os.environ.get("MLFLOW_RUN_ID", "").strip()
 
 
 def located(run: UserRun) -> UserRun:
     """An active run is in the store that MLflow is using, whatever our own options say."""
-    if run.tracking_uri is None and run.run_id != os.environ.get("MLFLOW_RUN_ID", "").strip():
+    if run.tracking_uri is None and run.run_id != _named():
         return run._replace(tracking_uri=sys.modules["mlflow"].get_tracking_uri())
     return run
 

@@ -5,7 +5,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -29,7 +28,6 @@ from autograd_watch.capture.steps import Step, read_gradients, watchable
 from autograd_watch.capture.updaters import OptimizerUpdater, Updater, Updaters
 from autograd_watch.capture.user_run import UserRun
 from autograd_watch.config import Config
-from autograd_watch.measure.transit import unsynced
 
 _MEASURING_ONLY = 1e6  # People call clip_grad_norm_ with a limit like this just to get the norm.
 
@@ -121,16 +119,17 @@ class Watcher:
         """Give the loss to each optimizer whose gradients this pass changes."""
         if dynamo.traced.stepped:
             self.guards.unavailable("a step inside torch.compile")
-        self._by_hand.before_backward()
+        by_hand = self._by_hand
+        by_hand.before_backward()
         self.compiled.settle(at_backward=True)
-        if self._by_hand.training:
+        if by_hand.training:
             self.guards.unavailable("updates that are made without an optimizer")
         self.compiled.forget()
         fit = self.thread.fit
         before = {u: u.before_backward() for u in self.updaters.in_this_thread(roots)}
         by_graph = errors.guarded("origins", self._trace, roots, loss)
         if trace := combined(by_graph, self._runs.activations.take_trace()):
-            loss = replace(loss, trace=trace)
+            loss = loss._replace(trace=trace)
         self.thread.in_backward, self._in_flight = True, (loss, fit)
         try:
             yield
@@ -140,10 +139,10 @@ class Watcher:
         if stepped is not None:
             stepped.record(loss)
         # Asked again, because a second thread may have begun to train in the meantime.
-        after = {u: u.marks() for u in self.updaters.in_this_thread(roots) if u in before}
-        reached = [(u, marks) for u, marks in after.items() if marks != before[u] and any(marks)]
+        after = [(u, u.marks()) for u in self.updaters.in_this_thread(roots) if u in before]
+        reached = [(u, marks) for u, marks in after if marks != before[u] and any(marks)]
         # While FSDP accumulates, the gradients stay out of the optimizer's sight.
-        reached = reached or [(u, marks) for u, marks in after.items() if u.sharded()]
+        reached = reached or [(u, marks) for u, marks in after if u.sharded()]
         tops = graph.tops(roots)
         for updater, marks in reached:
             # A retained graph holds all of its saved tensors.
@@ -154,9 +153,7 @@ class Watcher:
 
     def _trace(self, roots: Sequence[Tensor], loss: Loss) -> Trace | None:
         value, option = loss.value, self.options.trace_nonfinite
-        if value is None or not (
-            value.is_cpu and not unsynced(value) if option is None else option
-        ):
+        if value is None or not (not isinstance(value, Tensor) if option is None else option):
             return None
         if math.isfinite(value) or self.thread.fit.is_trial():
             return None

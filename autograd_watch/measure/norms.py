@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -17,21 +19,33 @@ _ROW = 4096
 _SMALLEST_TRUSTED = 1e-12
 
 _vector_norm = torch.linalg.vector_norm
+_on_cpu = attrgetter("is_cpu")
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
     """Each tensor's norm, or NaN for one that holds a NaN or an Inf."""
-    found = [_on_cpu(tensor) if tensor.is_cpu else None for tensor in tensors]
-    if None in found:
-        _together(tensors, found)
-    return [
-        norm if norm and _SMALLEST_TRUSTED < norm < math.inf else _checked(norm, tensor)
-        for norm, tensor in zip(found, tensors, strict=True)
-    ]
-
-
-def _checked(norm: float | None, tensor: Tensor) -> float:
-    return norm if norm is not None and math.isnan(norm) else exact_norm(tensor)
+    found = [0.0] * len(tensors)  # A zero is looked at again.
+    small, elsewhere = {}, {}
+    for position, tensor in enumerate(tensors):
+        if not _on_cpu(tensor):
+            elsewhere[position] = tensor
+        elif tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
+            found[position] = _by_blocks(tensor)
+        elif tensor.numel() <= _ROW:
+            small[position] = tensor
+        elif (dense := values.in_memory_order(tensor)).is_contiguous():
+            found[position] = _by_rows(dense)
+        else:
+            found[position] = _by_blocks(tensor)
+    if small:
+        for position, norm in zip(small, torch._foreach_norm([*small.values()]), strict=True):
+            found[position] = norm.item()
+    if elsewhere:
+        _together(elsewhere, found)
+    for position, rough in enumerate(found):
+        if rough <= _SMALLEST_TRUSTED or rough == math.inf:
+            found[position] = exact_norm(tensors[position])
+    return found
 
 
 def exact_norm(tensor: Tensor) -> float:
@@ -47,29 +61,31 @@ def exact_norm(tensor: Tensor) -> float:
     return total_norm(parts)
 
 
-def _on_cpu(tensor: Tensor) -> float | None:
-    """None for one that is small enough to be taken with others."""
-    if tensor.dtype is torch.float32 and tensor.layout is torch.strided:
-        if tensor.numel() <= _ROW:
-            return None
-        if (dense := values.in_memory_order(tensor)).is_contiguous():
-            return _by_rows(dense)
+def _by_blocks(tensor: Tensor) -> float:
     return math.hypot(*(_by_rows(values.widened(block)) for block in values.blocks(tensor)))
 
 
 def _by_rows(dense: Tensor) -> float:
-    if rest := dense.numel() % _ROW:
-        flat = dense.reshape(-1)
-        tail = float(_vector_norm(flat[-rest:]))
-        return math.hypot(_by_rows(flat[:-rest]), tail) if len(flat) > rest else tail
-    return math.hypot(*_vector_norm(dense.reshape(-1, _ROW), dim=1).tolist())
+    size = dense.numel()
+    if row := _row_length(size):
+        return math.hypot(*_vector_norm(dense.reshape(-1, row), 2, 1).tolist())
+    flat, whole = dense.reshape(-1), size - size % _ROW
+    return math.hypot(_by_rows(flat[:whole]), _by_rows(flat[whole:]))
 
 
-def _together(tensors: Sequence[Tensor], found: list[float | None]) -> None:
+@lru_cache(1024)
+def _row_length(size: int) -> int | None:
+    """One that leaves no remainder, which would take as many operations again."""
+    if size <= _ROW:
+        return size
+    return next((row for row in range(_ROW, _ROW // 8, -1) if not size % row), None)
+
+
+def _together(tensors: Mapping[int, Tensor], found: list[float]) -> None:
     """Accelerators add in a tree, which is accurate enough as it is."""
     groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
-    for position, tensor in enumerate(tensors):
-        if found[position] is None and (held := values.stored(tensor)).numel():
+    for position, tensor in tensors.items():
+        if (held := values.stored(tensor)).numel():
             groups[held.get_device(), held.dtype][position] = held
     for group in groups.values():
         same = list(group.values())
@@ -79,6 +95,5 @@ def _together(tensors: Sequence[Tensor], found: list[float | None]) -> None:
             each = torch._foreach_norm(same, 2, dtype=torch.float32)
         else:
             continue
-        results = map(Tensor.item, each) if same[0].is_cpu else torch.stack(each).tolist()
-        for position, norm in zip(group, results, strict=True):
+        for position, norm in zip(group, torch.stack(each).tolist(), strict=True):
             found[position] = norm

@@ -114,7 +114,7 @@ def test_norms_of_a_mixed_list_keep_their_order(mixed):
 def test_the_norms_of_other_accelerators_agree_on_cpu_tensors(mixed):
     expected = norms(mixed)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(norms_module, "_on_cpu", lambda tensor: None)
+        patch.setattr(norms_module, "_on_cpu", lambda tensor: False)
         assert norms(mixed) == truth.close(expected)
 
 

@@ -1,7 +1,6 @@
 """What the last operations before the loss say about it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 from autograd_watch.capture import graph
 
@@ -21,7 +20,7 @@ class Formula:
         """Whether this loss is made otherwise than those of the last several steps."""
         if not tops:
             return False
-        kinds = list(map(type, islice(graph.nodes(tops), _TELLING)))
+        kinds = list(map(type, graph.nearest(tops, _TELLING)))
         held, self._held = self._held, self._held + 1 if kinds == self._kinds else 0
         self._kinds = kinds
         return not self._held and held >= _SETTLED
@@ -29,7 +28,7 @@ class Formula:
 
 def clues(tops: Sequence[graph.Node]) -> Iterator[str]:
     """The kinds of `records.Clue` that apply."""
-    for node in islice(graph.nodes(tops), _NEAR_THE_LOSS):
+    for node in graph.nearest(tops, _NEAR_THE_LOSS):
         operation = graph.operation(node)
         if operation.startswith(_CLASSIFYING):
             yield "cross-entropy"
