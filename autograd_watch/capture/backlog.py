@@ -25,13 +25,11 @@ class Backlog:
         self._waiting: deque[tuple[Post | None, Callable[[], object]]] = deque()
         self._due = 0.0
         self._timer: threading.Thread | None = None
-        self._spent: list[Post] = []  # Freeing pinned memory calls CUDA, which the timer must not.
 
     def add(self, post: Post | None, write: Callable[[], object], *, urgent: bool) -> None:
         self._waiting.append((post, write))
         if urgent or post is not None or time.monotonic() >= self._due:
             self.write_arrived()
-            self._spent.clear()
         if self._waiting and self._timer is None:
             self._timer = threading.Thread(target=self._when_idle, name=__name__, daemon=True)
             self._timer.start()
@@ -43,7 +41,6 @@ class Backlog:
                 break
             self._waiting.popleft()
             if post is not None:
-                self._spent.append(post)
                 post.deliver()
             write()
         self._due = time.monotonic() + _GATHERING

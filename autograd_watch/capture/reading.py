@@ -2,12 +2,14 @@
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -19,6 +21,7 @@ from autograd_watch.measure.norms import norms
 from autograd_watch.measure.statistics import Statistics, statistics
 from autograd_watch.measure.transit import Post, unsynced
 from autograd_watch.measure.updates import Sample, sample_size
+from autograd_watch.measure.values import DEVICE_BLOCK
 from autograd_watch.moments import total_norm
 
 CAVEATS = {
@@ -182,10 +185,27 @@ class Reading:
     def read_updates(self, parameters: Sequence[Tensor]) -> None:
         """To be called after the update."""
         samples, self.samples = self.samples, {}
+        late: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
         for key, weight in _local([p for p in parameters if id(p) in samples]).items():
-            sample = samples.pop(key)
-            if (change := sample.change(weight)) is not None:
-                self.when(change, partial(_fill_update, self.updates, key, sample.figures))
+            if self.post is not None and on_device.suits(weight):
+                late[samples[key].before.device][key] = weight
+            else:
+                self.updates[key] = samples.pop(key).update(weight)
+        for weights in late.values():
+            self._ask_for_updates(samples, weights)
+
+    def _ask_for_updates(self, samples: dict[int, Sample], weights: dict[int, Tensor]) -> None:
+        into, keys = self.updates, list(weights)
+
+        def receive(own: list[int], found: list[list[float]]) -> None:
+            into.update((k, samples[k].figures(c)) for k, c in zip(own, found, strict=True))
+
+        together = DEVICE_BLOCK // sample_size(len(samples))
+        for at in range(0, len(keys), together):
+            taken = {key: samples[key].after(weights[key]) for key in keys[at : at + together]}
+            if after := {key: values for key, values in taken.items() if values is not None}:
+                found = on_device.changes([samples[k].before for k in after], [*after.values()])
+                self.when(found, partial(receive, list(after)))
 
     def note(self, caveat: str) -> None:
         self.caveat = self.caveat or caveat
@@ -201,7 +221,3 @@ class Reading:
     def may_overflow(self) -> bool:
         """Whether a non-finite gradient would be put down to the loss scale."""
         return (self.loss_scale or 0) > 1 and math.isfinite(self.loss or 0.0)
-
-
-def _fill_update(into: dict[int, Any], key: int, figures: Callable[..., Any], change: Any) -> None:
-    into[key] = figures(change)

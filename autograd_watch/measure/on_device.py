@@ -60,6 +60,16 @@ def norms(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
         yield positions, torch.stack(found)
 
 
+def changes(before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensor:
+    """For each pair of flat tensors, what `updates.Sample.figures` needs."""
+    sizes, old = [each.numel() for each in before], torch.cat(list(before)).float()
+    moved = torch.cat(list(after)).float().sub_(old)
+    pieces = [piece for x in (moved, old, moved.ne(0).float()) for piece in x.split(sizes)]
+    found = torch.stack(torch._foreach_norm(pieces, 2, dtype=torch.float64)).view(3, -1)
+    found[2].square_().round_()
+    return found.T
+
+
 def statistics(
     tensors: Mapping[int, Tensor],
     divisor: float | Tensor,

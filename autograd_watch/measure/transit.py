@@ -4,6 +4,7 @@ Arrival shows in a flag that is copied after them. Asking a CUDA event instead, 
 would break a graph capture that is under way.
 """
 
+import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from torch import Tensor
 UNSYNCED = ("cuda",)
 """Devices that we never wait for. Other accelerators may lack float64 or pinned memory."""
 
+_SMALLEST = 1024
+
 Receiver = Callable[[NDArray[Any]], object]
 
 
@@ -23,19 +26,44 @@ def unsynced(tensor: Tensor) -> bool:
     return ("cpu" if tensor.is_cpu else tensor.device.type) in UNSYNCED
 
 
+class _Landing:
+    """Pinned memory that is used again and again, and never freed.
+
+    Freeing it calls CUDA from a destructor. That aborts a forked child, such as a DataLoader's
+    worker, and also a process whose device has failed.
+    """
+
+    def __init__(self, dtype: torch.dtype, size: int, pinned: bool) -> None:
+        with torch.inference_mode(False):
+            whole = torch.empty(size + 1, dtype=dtype, device="cpu", pin_memory=pinned)
+            self.values, self.flag = whole[:-1], whole[-1:]
+        self.array = whole.numpy()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(whole))
+
+
+_vacant: dict[tuple[torch.dtype, int, bool], list[_Landing]] = defaultdict(list)
+
+
 class Parcel:
     def __init__(self, flat: Tensor) -> None:
-        pinned = flat.is_cuda
-        self._values = torch.empty(flat.shape, dtype=flat.dtype, device="cpu", pin_memory=pinned)
-        self._flag = torch.zeros(1, dtype=flat.dtype, device="cpu", pin_memory=pinned)
-        self._values.copy_(flat, non_blocking=True)
-        self._flag.copy_(flat.new_ones(1), non_blocking=True)
+        self._size = flat.numel()
+        self._kind = flat.dtype, max(_SMALLEST, 1 << self._size.bit_length()) - 1, flat.is_cuda
+        vacant = _vacant[self._kind]
+        self._landing = landing = vacant.pop() if vacant else _Landing(*self._kind)
+        landing.array[-1] = 0
+        landing.values[: self._size].copy_(flat, non_blocking=True)
+        landing.flag.copy_(flat.new_ones(1), non_blocking=True)
 
     def arrived(self) -> bool:
-        return bool(self._flag.numpy()[0])
+        return bool(self._landing.array[-1])
 
-    def values(self) -> NDArray[Any]:
-        return self._values.numpy().copy()
+    def take(self) -> NDArray[Any]:
+        """Once only, after it has arrived."""
+        landing = self._landing
+        del self._landing
+        values = landing.array[: self._size].copy()
+        _vacant[self._kind].append(landing)
+        return values
 
 
 class Post:
@@ -81,7 +109,7 @@ class Post:
         return True
 
     def deliver(self) -> None:
-        contents = [parcel.values() for parcel in self.parcels]
+        contents = [parcel.take() for parcel in self.parcels]
         places, self._places = self._places, []
         for at, span, shape, receiver in places:
             receiver(contents[at][span].reshape(shape))

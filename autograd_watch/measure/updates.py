@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autograd_watch.measure import values
-from autograd_watch.measure.norms import exact_norm
+from autograd_watch.measure.norms import norms
 
 _BUDGET = 1 << 22  # Elements held across a step, over all tensors.
 _FEWEST, _MOST = 1 << 9, 1 << 16
@@ -28,31 +28,29 @@ class Sample:
 
     def __init__(self, weight: Tensor, size: int) -> None:
         self._size = size
-        self._before = _take(weight, size)
+        self.before = _take(weight, size)
         self._numel = values.stored(weight).numel()
         self._parts = 1 + weight.is_complex()
 
-    def update(self, weight: Tensor) -> tuple[float, float, float]:
-        """One figure for each name in `records.WEIGHT_STATISTICS`. NaN where there is none."""
-        change = self.change(weight)
-        return NO_UPDATE if change is None else self.figures(change.tolist())
-
-    def change(self, weight: Tensor) -> Tensor | None:
-        """What `figures` needs, still on the device."""
+    def after(self, weight: Tensor) -> Tensor | None:
+        """A copy of those values as they are now, if there still are such."""
         if not self._numel or values.stored(weight).numel() != self._numel:
             return None
-        before = values.as_float64(self._before)
-        moved = values.as_float64(_take(weight, self._size)).to(before.device).sub_(before)
-        count = torch.count_nonzero(moved).double()
-        if self._before.dtype == torch.float64:  # Only these can overflow when squared.
-            return torch.tensor(
-                [exact_norm(moved), exact_norm(before), float(count)], dtype=count.dtype
-            )
-        return torch.stack([moved.dot(moved).sqrt(), before.dot(before).sqrt(), count])
+        return _take(weight, self._size).to(self.before.device)
+
+    def update(self, weight: Tensor) -> tuple[float, float, float]:
+        """One figure for each name in `records.WEIGHT_STATISTICS`. NaN where there is none."""
+        if (after := self.after(weight)) is None:
+            return NO_UPDATE
+        before = values.widened(self.before)
+        moved = values.widened(after).sub_(before)
+        count = np.count_nonzero(moved.cpu().numpy() != 0)
+        return self.figures([*norms([moved, before]), int(count)])
 
     def figures(self, change: Sequence[float]) -> tuple[float, float, float]:
+        """From the norm of the change, the norm before it, and how many values it changed."""
         moved, norm = (figure if math.isfinite(figure) else math.nan for figure in change[:2])
-        held = len(self._before)
+        held = self.before.numel()
         whole = moved * math.sqrt(self._numel * self._parts / held)
         return whole, moved / norm if norm else math.nan, 1 - change[2] / held
 

@@ -5,9 +5,11 @@ and reading one's value on the training path raises.
 """
 
 import contextlib
+import gc
 import math
 import sys
 import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -26,15 +28,14 @@ from tests.support.processes import eventually
 from tests.support.truth import Truth
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+LANDING = transit._Landing.__init__.__code__
 READS = ("item", "tolist", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__")
 
 
 class StandIn:
     def __init__(self, monkeypatch):
         self.name, self._strict = "cpu", False
-        real = Tensor.numpy
         monkeypatch.setattr(transit, "UNSYNCED", ("cpu",))
-        monkeypatch.setattr(transit.Parcel, "values", lambda parcel: real(parcel._values).copy())
         monkeypatch.setattr(transit.Parcel, "arrived", lambda parcel: self._arrived(parcel))
         for name in READS:
             monkeypatch.setattr(Tensor, name, self._checked(getattr(Tensor, name)))
@@ -45,7 +46,9 @@ class StandIn:
 
     def _checked(self, read):
         def checked(*args, **kwargs):
-            ours = sys._getframe(1).f_globals["__name__"].startswith("autograd_watch")
+            caller = sys._getframe(1)
+            ours = caller.f_globals["__name__"].startswith("autograd_watch")
+            ours &= caller.f_code is not LANDING  # The host's memory.
             assert not (ours and self._strict), f"{read.__name__} would wait for the device"
             return read(*args, **kwargs)
 
@@ -179,6 +182,24 @@ def test_the_last_steps_are_written_while_training_pauses(watch, device):
     assert [step.step for step in eventually(lambda: len(found()) == 3 and found())] == [0, 1, 2]
 
 
+def test_the_memory_that_results_land_in_is_used_again_and_never_freed(watch, device, monkeypatch):
+    """Freeing pinned memory would abort a forked child."""
+    made, build = [], transit._Landing.__init__
+
+    def noted(landing, *arguments):
+        build(landing, *arguments)
+        made.append(weakref.ref(landing.values._base))
+
+    monkeypatch.setattr(transit._Landing, "__init__", noted)
+    transit._vacant.clear()
+    train(device, 60)
+    watch.recordings()
+    transit._vacant.clear()
+    gc.collect()
+    assert 0 < len(made) < 30
+    assert all(memory() is not None for memory in made)
+
+
 def test_a_device_that_hangs_does_not_hold_up_the_exit(watch, monkeypatch):
     train(device := StandIn(monkeypatch), 2)
     watch.options()
@@ -210,7 +231,6 @@ def test_on_fake_cuda_tensors_where_any_wait_raises(dtype, monkeypatch):
         reading._describe(reading.gradients, grads, empty(()))
         reading._describe(reading.weights, own, 1.0)
         reading._sample(own, 4)
-        for key, sample in reading.samples.items():
-            reading.when(sample.change(own[key]), lambda _: None)
+        reading._ask_for_updates(reading.samples, own)
     assert reading.norms.keys() == reading.gradients.keys() == reading.weights.keys() == own.keys()
     assert {tensor.device.type for tensor, _ in reading.post._asked} == {"cuda"}

@@ -202,6 +202,23 @@ def test_a_sampled_update_ratio_is_close_even_when_columns_differ(shape):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@given(
+    st.sampled_from(scan.DTYPES), st.lists(st.integers(1, 9000), min_size=1), st.integers(-30, 3)
+)
+def test_updates_one_at_a_time_and_together(device, dtype, sizes, power):
+    torch.manual_seed(0)
+    old = [(torch.randn(size) * 10.0**power).to(device, dtype) for size in sizes]
+    new = [w.where(torch.rand(len(w)).to(device) < 0.3, w.flip(0) * 1.5) for w in old]
+    together = on_device.changes(old, new).tolist()
+    for before, after, change in zip(old, new, together, strict=True):
+        sample, moved = Sample(before, 9000), truth.dense(after) - truth.dense(before)
+        size = truth.norm(truth.dense(before)) or math.nan
+        expected = truth.close((truth.norm(moved), truth.norm(moved) / size, np.mean(moved == 0)))
+        assert sample.update(after) == expected
+        assert sample.figures(change) == expected
+
+
 @given(st.lists(arrays("f4", st.integers(0, 20)), min_size=1, max_size=4))
 def test_histograms_add_up_exactly(parts):
     each = [statistics(torch.from_numpy(part)) for part in parts]
