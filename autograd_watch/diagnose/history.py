@@ -79,8 +79,9 @@ class History:
 
     def is_matrix(self, position: int) -> bool:
         """A layer's weights, and not a bias, a gain or a single learned token."""
-        return sum(size > 1 for size in self.description.shapes[position]) > 1 or (
-            len(self.description.shapes[position]) > 1 and self.name(position).endswith("weight")
+        shape = self.description.shapes[position]
+        return len(shape) > 1 and (
+            self.name(position).endswith("weight") or sum(size > 1 for size in shape) > 1
         )
 
     def level(self, blocks: int) -> float:

@@ -18,6 +18,10 @@ SHIFT = 20
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A Python number would be converted on every call.
 _SHIFT, _HALF = torch.from_numpy(np.array([SHIFT, KEYS // 2], np.int32))
+_SECOND = KEYS + 8  # Counters that are a whole number of pages apart would wait too.
+_TWO_TABLES = torch.from_numpy(
+    np.resize(np.array([0, _SECOND], "i4") + KEYS // 2, values.CPU_BLOCK)
+)
 _CANCELLING = 1e4
 """Where the squared mean is this many times the variance, sums of squares lose too many digits."""
 
@@ -41,14 +45,23 @@ def scan(tensor: Tensor) -> Scan:
             keys, wide = torch.from_numpy(room.view(np.int32)[: len(room)]), torch.from_numpy(room)
         low, high = torch.aminmax(block)
         least, most = min(least, low.item()), max(most, high.item())
-        torch.bitwise_right_shift(block.view(torch.int32), _SHIFT, out=keys).add_(_HALF)
-        found = torch.bincount(keys, minlength=KEYS).numpy()
+        torch.bitwise_right_shift(block.view(torch.int32), _SHIFT, out=keys)
+        found = _counted(keys, alike=2 * zeros > len(parts) * len(room))
         counts += found
         wide.copy_(block)
         if found[0] or found[KEYS // 2]:
             zeros += int(np.count_nonzero(room == 0))
         parts.append(_moments(wide))
     return Scan(counts, zeros, least, most, parts)
+
+
+def _counted(shifted: Tensor, *, alike: bool) -> Ints:
+    """Neighbours that are `alike` would wait for each other's counter, so they get two tables."""
+    if not alike or shifted.numel() != len(_TWO_TABLES):
+        return torch.bincount(shifted.add_(_HALF), minlength=KEYS).numpy()
+    both = torch.bincount(shifted.add_(_TWO_TABLES), minlength=_SECOND + KEYS).numpy()
+    found: Ints = both[:KEYS] + both[_SECOND:]
+    return found
 
 
 def _moments(x: Tensor) -> tuple[int, float, float]:

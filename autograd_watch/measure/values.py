@@ -11,7 +11,7 @@ T = TypeVar("T")
 DEVICES = ("cpu", "cuda", "mps", "xpu")
 """Devices that run eagerly. Reading a lazy device's tensor would change how its job compiles."""
 
-_CPU_BLOCK = 1 << 16  # As float64, this stays in a core's cache.
+CPU_BLOCK = 1 << 16  # As float64, this stays in a core's cache.
 DEVICE_BLOCK = 1 << 20  # Large enough to hide the cost of launching kernels.
 
 
@@ -52,7 +52,7 @@ def in_memory_order(values: Tensor) -> Tensor:
 def blocks(tensor: Tensor) -> Iterator[Tensor]:
     """Flat, real pieces of the stored values, in no particular order. They may be views."""
     values = in_memory_order(stored(tensor))
-    for piece in _split(values, _CPU_BLOCK if values.is_cpu else DEVICE_BLOCK):
+    for piece in _split(values, CPU_BLOCK if values.is_cpu else DEVICE_BLOCK):
         yield real(piece)
 
 

@@ -182,7 +182,7 @@ def test_the_last_steps_are_written_while_training_pauses(watch, device):
     assert [step.step for step in eventually(lambda: len(found()) == 3 and found())] == [0, 1, 2]
 
 
-def test_the_memory_that_results_land_in_is_used_again_and_never_freed(watch, device, monkeypatch):
+def test_the_memory_that_results_land_in_is_used_again_and_never_freed(watch, monkeypatch):
     """Freeing pinned memory would abort a forked child."""
     made, build = [], transit._Landing.__init__
 
@@ -191,12 +191,14 @@ def test_the_memory_that_results_land_in_is_used_again_and_never_freed(watch, de
         made.append(weakref.ref(landing.values._base))
 
     monkeypatch.setattr(transit._Landing, "__init__", noted)
+    device = StandIn(monkeypatch)
+    monkeypatch.setattr(transit.Parcel, "arrived", lambda parcel: True)
     transit._vacant.clear()
     train(device, 60)
     watch.recordings()
     transit._vacant.clear()
     gc.collect()
-    assert 0 < len(made) < 30
+    assert 0 < len(made) < 5
     assert all(memory() is not None for memory in made)
 
 

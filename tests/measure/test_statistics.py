@@ -87,7 +87,7 @@ def tensors(draw):
 @given(tensors(), st.sampled_from([137, 1 << 17]), st.sampled_from([1.0, 1.0, 65536.0, 1000.0]))
 def test_any_tensor(device, tensor, block, divisor):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(values, "_CPU_BLOCK", block)
+        patch.setattr(values, "CPU_BLOCK", block)
         check(tensor.to(device), divisor)
 
 
@@ -119,10 +119,11 @@ def test_the_norms_of_other_accelerators_agree_on_cpu_tensors(mixed):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize("offset", [-0.0, 1e4])
 def test_a_tensor_of_many_pieces(monkeypatch, threads, offset):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    tensor = torch.randn(2_200_003, generator=torch.Generator().manual_seed(0)).relu_() + offset
+    tensor = torch.randn(2_200_003, generator=torch.Generator().manual_seed(0))
+    tensor = tensor * (tensor.abs() > 1) + offset  # Mostly zeros, of both signs.
     check(tensor)
     tensor.untyped_storage().resize_(0)  # FSDP does this, and `Tensor.numpy` would forbid it.
 

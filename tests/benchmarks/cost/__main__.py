@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 os.environ |= {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -25,7 +26,11 @@ from tests.benchmarks.cost.worker import serve
 from tests.support.processes import TRAINING, eventually, new_folder, script, start
 from tests.support.servers import Store, free_port
 
-ROUNDS = {"mlp": (60, 40), "transformer": (120, 1), "resnet_18": (40, 1), "large": (8, 1)}
+ROUNDS = {
+    "cpu": {"mlp": (60, 40), "transformer": (120, 1), "resnet_18": (40, 1), "large": (8, 1)},
+    "cuda": dict.fromkeys(["mlp", "transformer", "resnet_18", "large"], (24, 20))
+    | {"busy": (8, 4)},
+}
 """Turns, and steps in each."""
 
 EVERY_STEP = ("bare", "bare again", "ours", "Lightning")
@@ -71,30 +76,40 @@ def turns(tools, device, name, rounds, count):
 def step_time(device, names):
     snapshots = len({schedule.latest(step, None) for step in range(10_000)})
     for name in names:
-        rounds, count = ROUNDS[name]
+        rounds, count = ROUNDS[device][name]
         light = turns(EVERY_STEP, device, name, rounds, count)
         groups = [HISTOGRAMS] if name != "large" else [HISTOGRAMS[:3], ("bare", *HISTOGRAMS[3:])]
+        if device == "cuda":
+            groups, count = [[tool for tool in HISTOGRAMS if "fast" not in tool]], 1
         heavy = [row for g in groups for row in turns(g, device, name, max(4, rounds // 4), count)]
         bare = median(row["bare"][0] for row in light)
         print(f"\n{name}: a bare step takes {bare * 1e3:.1f} ms")
         for rows, tools in ((light, EVERY_STEP[1:]), (heavy, HISTOGRAMS[1:])):
             for tool in tools:
-                own = [row for row in rows if tool in row]
+                if not (own := [row for row in rows if tool in row]):
+                    continue
                 ratio = median(row[tool][0] / row["bare"][0] for row in own)
                 added = median(row[tool][0] - row["bare"][0] for row in own)
                 inside = median(row[tool][1] for row in own)
                 timed = f"; {inside * 1e3:.2f} ms inside our code" if inside else ""
                 print(f"  {tool}: x{ratio:.3f}, {added * 1e3:+.2f} ms{timed}", flush=True)
-        extra = median(row["snapshot"][1] for row in heavy if "snapshot" in row)
+        extra = median(row["snapshot"][0] - row["bare"][0] for row in heavy if "snapshot" in row)
         print(
             f"  the {snapshots} snapshots of 10,000 steps add {snapshots * extra / 1e4 / bare:.3f}"
         )
 
 
 def memory(device, _):
-    for tool in ("bare", "bare again", "defaults", "snapshot", "snapshot, fast"):
-        with workers([tool], device, "large") as steps:
-            print(f"peak memory at 101 M parameters, {tool}: {steps(tool, 3)[2]:.0f} MiB")
+    tools = ["bare", "bare again", "ours", "snapshot", *["snapshot, fast"] * (device == "cpu")]
+    peaks = {}
+    # Otherwise glibc holds on to freed memory by chance, and two bare runs differ by tens of MiB.
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+        for tool in tools:
+            with workers([tool], device, "large") as steps:
+                peaks[tool] = steps(tool, 3)[2]
+    print(f"peak memory at 101 M parameters: {peaks['bare']:.0f} MiB bare")
+    for tool in tools[1:]:
+        print(f"  {tool}: {peaks[tool] - peaks['bare']:+.0f} MiB")
 
 
 def first_step(device, names):
@@ -105,14 +120,12 @@ def first_step(device, names):
 
 
 def scaling(device, _):
-    def cost(tool, tensors, elements, count=10):
-        with workers([tool], device, "bag", tensors, elements) as steps:
-            steps(tool, 2)
-            return median(steps(tool, count)[1] for _ in range(5))
-
     for tool in ("ours", "snapshot"):
-        base = cost(tool, 100, 20_000)
-        tensors, elements = cost(tool, 1000, 20_000, 2) / base, cost(tool, 100, 200_000, 2) / base
+        with contextlib.ExitStack() as stack:
+            sizes = (100, 20_000), (1000, 20_000), (100, 200_000)
+            each = [stack.enter_context(workers([tool], device, "bag", *size)) for size in sizes]
+            rows = [[steps(tool, 3)[1] for steps in each] for _ in range(15)]
+        tensors, elements = (median(row[at] / row[0] for row in rows) for at in (1, 2))
         print(f"{tool}: ten times the tensors x{tensors:.1f}, the elements x{elements:.1f}")
     with workers(["defaults"], device, "mlp") as steps:
         first = 1000 * steps("defaults", 1000)[1]
@@ -184,8 +197,8 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--models", nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument("--models", nargs="+", choices=ROUNDS["cuda"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     chosen = parser.parse_args()
     for part in chosen.parts:
-        parts[part](chosen.device, chosen.models)
+        parts[part](chosen.device, chosen.models or list(ROUNDS[chosen.device]))

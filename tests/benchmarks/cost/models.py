@@ -29,6 +29,11 @@ def large():
     return transformer(width=1024, layers=8, batch=2)
 
 
+def busy():
+    """The same with a batch that keeps a GPU busy, so that Python runs ahead of it."""
+    return transformer(width=1024, layers=8, batch=16, tokens=512)
+
+
 class Bag(nn.Module):
     def __init__(self, tensors):
         super().__init__()
