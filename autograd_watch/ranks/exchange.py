@@ -43,10 +43,17 @@ class Exchange:
         clock: int,
     ) -> None:
         part = self._numbering.part(description, found, clock)
-        if self._thread.is_alive() and len(self._queue) < _MOST_QUEUED:
+        if not self._thread.is_alive():
+            if self._leader is not None:
+                write_alone(outlet, part)
+        elif len(self._queue) < _MOST_QUEUED:
             self._queue.append((outlet, part))
-        elif self._leader is not None and not self._thread.is_alive():
-            write_alone(outlet, part)
+        else:
+            errors.warn(
+                "ranks-behind",
+                f"rank {self._rank} has {_MOST_QUEUED:,} steps waiting for the process group's "
+                f"store. From step {part.step.step:,}, it leaves steps out until that answers.",
+            )
 
     def in_turn(self, action: Callable[[], object]) -> None:
         """If this rank leads, do this after the steps so far have been written."""

@@ -20,7 +20,6 @@ STATISTICS = {
     "weight": [*records.STATISTICS, *records.WEIGHT_STATISTICS],
     "activation": [*records.STATISTICS, *records.ACTIVATION_STATISTICS],
 }
-TABLES = ("steps", "norms", *STATISTICS, "epochs", "findings")
 
 
 def write(file: TextIO, rows: Iterable[Row]) -> None:

@@ -10,11 +10,11 @@ from PIL import Image
 
 import autograd_watch
 from autograd_watch.cli import main
-from autograd_watch.report import tables
 from tests.report import runs
 from tests.support.truth import check_statistics, close, norm
 
 HERE = ".autograd_watch"
+TABLES = "steps norms grad weight activation epochs findings".split()
 
 
 @pytest.mark.parametrize("command", "run ui sync report diagnose compare doctor".split())
@@ -27,10 +27,10 @@ def test_every_command_has_help(command, capsys):
 def test_the_tables_of_the_latest_run_are_true():
     runs.plain(HERE, 2, seed=1)
     truth = runs.plain(HERE, 4, activations=True, exclude="fc2.bias")
-    for table in tables.TABLES:
+    for table in TABLES:
         assert main(["report", "--table", table.upper(), "-o", f"{table}.CSV"]) == 0
     exact = {name: lambda text: float(text or "nan") for name in ("norm", "min", "max")}
-    found = {t: pd.read_csv(f"{t}.CSV", converters=exact) for t in tables.TABLES}
+    found = {t: pd.read_csv(f"{t}.CSV", converters=exact) for t in TABLES}
     assert found["steps"].loss.tolist() == close([seen.loss for seen in truth.seen])
     assert {len(found[table]) for table in ("norms", "grad", "weight")} == {4 * 3}
     for row in found["norms"].itertuples():
