@@ -88,11 +88,16 @@ class Runs:
         self.latest: Stream | None = None
         self.activations = Activations()
 
+    def late(self, updater: Updater) -> bool:
+        """Whether its figures are left to arrive by themselves.
+
+        Float16 weights are checked after each update, so their device is waited for.
+        """
+        some = updater.parameters() if self._patient else []
+        return bool(some) and unsynced(some[0]) and some[0].dtype != torch.float16
+
     def reading(self, updater: Updater) -> Reading:
-        """Float16 weights are checked after each update, so their device is waited for."""
-        some = updater.parameters()
-        late = self._patient and some and unsynced(some[0]) and some[0].dtype != torch.float16
-        return Reading(Post() if late else None)
+        return Reading(Post() if self.late(updater) else None)
 
     def snapshot_near(self, fit: Fit) -> bool:
         """Whether a forward pass may belong to a snapshot. Some steps are recorded one late."""

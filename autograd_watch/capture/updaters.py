@@ -157,7 +157,7 @@ class OptimizerUpdater(Updater):
     def parameters(self) -> list[Tensor]:
         listed: list[Tensor] = []
         for group in getattr(self.optimizer(), "param_groups", ()):
-            listed += group["params"]
+            listed.extend(group["params"])
         if len(listed) != self._distinct:  # Torch only warns about one that is listed twice.
             listed = parameters_of(self.optimizer())
             self._distinct = len(listed)

@@ -145,8 +145,10 @@ class Watcher:
         reached = reached or [(u, marks) for u, marks in after if u.sharded()]
         tops = graph.tops(roots)
         for updater, marks in reached:
-            # A retained graph holds all of its saved tensors.
-            updater.reached(loss, marks, [] if retained else tops, shared=len(reached) > 1)
+            # A retained graph holds all of its saved tensors. Any graph's leaves remember their
+            # CUDA stream, so those of a trial pass before training would spoil a later capture.
+            let_go = retained or (updater.stream is None and self._runs.late(updater))
+            updater.reached(loss, marks, [] if let_go else tops, shared=len(reached) > 1)
             self.compiled.after_backward(updater, self._runs, fit)
         if not reached and stepped is None:
             self._by_hand.after_backward(tops, loss, self._runs, fit)

@@ -13,7 +13,7 @@ from autograd_watch.measure import values
 from autograd_watch.moments import total_norm
 
 # The CPU adds float32 squares one after another, and is 2.5e-3 out after 40 million of them.
-# Rows of this length are each within 1e-5, and are then added in float64.
+# Contiguous rows of this length are each within 2e-5, and are then added in float64.
 _ROW = 4096
 # Below this, squares that underflowed in float32 could matter.
 _SMALLEST_TRUSTED = 1e-12
@@ -29,14 +29,16 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     for position, tensor in enumerate(tensors):
         if not _on_cpu(tensor):
             elsewhere[position] = tensor
-        elif tensor.dtype is not torch.float32 or tensor.layout is not torch.strided:
+        elif (
+            tensor.dtype is not torch.float32
+            or tensor.layout is not torch.strided
+            or not (dense := values.in_memory_order(tensor)).is_contiguous()
+        ):
             found[position] = _by_blocks(tensor)
-        elif tensor.numel() <= _ROW:
-            small[position] = tensor
-        elif (dense := values.in_memory_order(tensor)).is_contiguous():
-            found[position] = _by_rows(dense)
+        elif dense.numel() <= _ROW:
+            small[position] = dense
         else:
-            found[position] = _by_blocks(tensor)
+            found[position] = _by_rows(dense)
     if small:
         for position, norm in zip(small, torch._foreach_norm([*small.values()]), strict=True):
             found[position] = norm.item()
@@ -62,7 +64,7 @@ def exact_norm(tensor: Tensor) -> float:
 
 
 def _by_blocks(tensor: Tensor) -> float:
-    return math.hypot(*(_by_rows(values.widened(block)) for block in values.blocks(tensor)))
+    return math.hypot(*(_by_rows(values.widened(b).contiguous()) for b in values.blocks(tensor)))
 
 
 def _by_rows(dense: Tensor) -> float:

@@ -41,7 +41,8 @@ _EDGES, _BINS = _edges()
 
 @cache
 def _edges_on(device: torch.device) -> Tensor:
-    edges = torch.empty(len(_EDGES), dtype=torch.float32, pin_memory=device.type == "cuda")
+    pinned = device.type == "cuda"
+    edges = torch.empty(len(_EDGES), dtype=torch.float32, device="cpu", pin_memory=pinned)
     return edges.copy_(torch.from_numpy(_EDGES)).to(device, non_blocking=True)
 
 

@@ -83,10 +83,11 @@ def _of_scan(tensor: Tensor, found: scan.Scan, divisor: float) -> Statistics | N
     (occupied,) = (ordered != 0).nonzero()
     own: Ints = _BINS.take(occupied)
     counts: Ints = ordered.take(occupied)
-    if counts.sum() != tensor.numel():
+    if missing := tensor.numel() - int(counts.sum()):
         if found.counts.reshape(2, _HALF)[:, -_PER_DOUBLING:].any():
             return None
         finer = bins.of(_subnormals(tensor))
+        finer = np.pad(finer, (0, missing - len(finer)))  # `set_flush_denormal` makes them zeros.
         own, counts = bins.add(np.append(own, finer), np.append(counts, np.ones_like(finer)))
     if divisor != 1:
         own = own - np.sign(own) * _PER_DOUBLING * (math.frexp(divisor)[1] - 1)

@@ -176,6 +176,23 @@ def test_dead_units_are_found(watch, device):
     assert (finding.code, finding.where, finding.numbers["dead"]) == ("dead-units", ["fc1"], 10)
 
 
+def test_the_graph_of_a_pass_before_the_first_step_is_let_go(watch, device):
+    """Its leaves would bring their stream into a CUDA graph's capture."""
+    model = Net().to(device.name)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def leaf():
+        return torch.autograd.graph.get_gradient_edge(model.fc1.weight).node
+
+    loss = loss_of(model, 0)
+    leaf().metadata["old"] = True
+    loss.backward()
+    assert "old" in leaf().metadata
+    del loss
+    assert "old" not in leaf().metadata
+    optimizer.step()
+
+
 def test_the_last_steps_are_written_while_training_pauses(watch, device):
     train(device, 3)
     found = lambda: [r for j in find(watch.root) for r in Reader(j).read() if isinstance(r, Step)]  # noqa: E731

@@ -26,14 +26,15 @@ def loss_of(model, seed):
 
 def trained(model, steps=5, forward=None, loss_of=loss_of):
     truth = Truth(model)
-    models.train(forward or model, torch.optim.AdamW(model.parameters()), steps, truth, loss_of)
+    forward = model if forward is None else forward
+    models.train(forward, torch.optim.AdamW(model.parameters()), steps, truth, loss_of)
     return truth
 
 
-def loop(scale=False, **settings):
+def loop(scale=False, width=1500, **settings):
     """Gives a function that makes steps and never waits for the device itself."""
     torch.manual_seed(0)
-    model = nn.Sequential(Net(hidden=1500, outputs=1500), nn.Dropout(), nn.Linear(1500, 3)).cuda()
+    model = nn.Sequential(Net(6, width, width), nn.Dropout(), nn.Linear(width, 3)).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), **settings)
     scaler, (x, y) = torch.amp.GradScaler(enabled=scale), (each.cuda() for each in samples(8))
 
@@ -67,15 +68,15 @@ def test_nothing_that_torch_knows_to_wait_is_called(watch, how):
 
 def test_steps_are_made_while_the_device_is_still_busy(watch):
     watch.options(every=10)
-    steps = loop()
+    steps = loop(width=3)  # Few kernels, since a full queue of them makes any launch wait.
     steps(19)
     torch.cuda._sleep(10**10)
     (awake := torch.cuda.Event()).record()
-    steps(3)
+    steps(2)
     assert not awake.query()
     torch.cuda.synchronize()
     recording = watch.recording()
-    assert recording.steps().grad_norm_clipped.notna().sum() == 22
+    assert recording.steps().grad_norm_clipped.notna().sum() == 21
     assert set(recording.tensors().step) == {0, 10, 20}
 
 
@@ -153,6 +154,22 @@ def test_a_cuda_graph_is_captured_and_replayed_as_unwatched(watch):
     assert watched == weights()
 
 
+def test_backward_alone_can_be_captured_after_a_trial_pass_on_the_default_stream(watch):
+    model, x = Net().cuda(), samples(8)[0].cuda()
+    optimizer, side = models.sgd(model), torch.cuda.Stream()
+    model(x).square().mean().backward()
+    expected = model.fc1.weight.grad.tolist()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        model(x).square().mean().backward()
+    torch.cuda.current_stream().wait_stream(side)
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model(x).square().mean().backward()
+    graph.replay()
+    assert model.fc1.weight.grad.tolist() == expected
+
+
 @pytest.mark.parametrize("option", [{"trace_nonfinite": True}, {"activations": True}], ids=str)
 def test_an_origin_is_observed_when_waiting_is_asked_for(watch, option):
     watch.options(**option, on_nonfinite="skip")
@@ -211,7 +228,7 @@ def test_a_loaders_workers_are_forked_while_results_are_on_their_way():
     epochs = """
     import gc
     collect = lambda _: gc.collect()
-    loader = torch.utils.data.DataLoader(models.dataset(4), 8, num_workers=2, worker_init_fn=collect)
+    loader = models.DataLoader(models.dataset(4), 8, num_workers=2, worker_init_fn=collect)
     for _ in range(5):
         for batch in loader:
             step(*batch)

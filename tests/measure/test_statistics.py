@@ -138,6 +138,28 @@ def test_numba_is_loaded_only_once_snapshots_have_taken_long(monkeypatch):
     assert fast._compiled.__module__.endswith("kernel")
 
 
+@pytest.mark.parametrize("size", [4096, 4099, 8192, 70_000])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_squares_that_float32_would_round_away_beside_a_large_one(size, stride):
+    tensor = torch.full((size * stride,), 2.44e-4)[::stride]
+    tensor[::4096] = 1
+    assert norms([tensor]) == [pytest.approx(truth.norm(truth.dense(tensor)), rel=2e-5)]
+
+
+@pytest.mark.parametrize("way", [statistics, compiled])
+@pytest.mark.parametrize("tiny", [[1e-40, -1e-41, 0], [1e-38], [-1e-38, 1e-44]])
+def test_subnormals_that_the_script_flushes_are_zeros(way, tiny):
+    tensor = torch.tensor([*tiny, 1, 2])
+    expected = np.array([0.0] * len(tiny) + [1, 2])
+    assert torch.set_flush_denormal(True)
+    try:
+        found = way(tensor, 1.0)
+    finally:
+        torch.set_flush_denormal(False)
+    truth.check_statistics(found.columns, expected)
+    truth.check_histogram(*bins.as_numpy(found.bins, found.counts), expected)
+
+
 def test_a_scalar():
     check(torch.tensor(-2.5))
 
