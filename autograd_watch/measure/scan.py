@@ -37,7 +37,8 @@ class Scan(NamedTuple):
 def scan(tensor: Tensor) -> Scan:
     """With plain torch operations, on blocks that stay in the cache. It must not be empty."""
     counts: Any = 0
-    zeros, least, most, parts = 0, math.inf, -math.inf, []
+    zeros, least, most = 0, math.inf, -math.inf
+    parts: list[tuple[int, float, float]] = []
     room: NDArray[np.float64] = np.empty(0)
     for block in map(values.widened, values.blocks(tensor)):
         if len(room) != block.numel():
