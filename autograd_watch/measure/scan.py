@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from autograd_watch.measure import values
@@ -18,6 +17,7 @@ SHIFT = 20
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A Python number would be converted on every call.
 _SHIFT, _HALF = torch.from_numpy(np.array([SHIFT, KEYS // 2], np.int32))
+_ZERO = torch.from_numpy(np.array(0, np.float32))
 _SECOND = KEYS + 8  # Counters that are a whole number of pages apart would wait too.
 _TWO_TABLES = torch.from_numpy(
     np.resize(np.array([0, _SECOND], "i4") + KEYS // 2, values.CPU_BLOCK)
@@ -37,22 +37,22 @@ class Scan(NamedTuple):
 def scan(tensor: Tensor) -> Scan:
     """With plain torch operations, on blocks that stay in the cache. It must not be empty."""
     counts: Any = 0
-    zeros, least, most = 0, math.inf, -math.inf
+    zeros, least, most, size = 0, math.inf, -math.inf, 0
     parts: list[tuple[int, float, float]] = []
-    room: NDArray[np.float64] = np.empty(0)
     for block in map(values.widened, values.blocks(tensor)):
-        if len(room) != block.numel():
-            room = np.empty(block.numel())  # Shared, or the two would not fit in the cache.
-            keys, wide = torch.from_numpy(room.view(np.int32)[: len(room)]), torch.from_numpy(room)
+        if size != block.numel():
+            size = block.numel()
+            # All three share their memory, or they would not fit in the cache.
+            wide = block.new_empty(size, dtype=torch.float64)
+            keys, flags = wide.view(torch.int32)[:size], wide.view(torch.float32)[:size]
         low, high = torch.aminmax(block)
         least, most = min(least, low.item()), max(most, high.item())
         torch.bitwise_right_shift(block.view(torch.int32), _SHIFT, out=keys)
-        found = _counted(keys, alike=2 * zeros > len(parts) * len(room))
+        found = _counted(keys, alike=2 * zeros > len(parts) * size)
         counts += found
-        wide.copy_(block)
-        if found[0] or found[KEYS // 2]:
-            zeros += int(np.count_nonzero(room == 0))
-        parts.append(_moments(wide))
+        if found[0] or found[KEYS // 2]:  # Only a comparison into floats is vectorised.
+            zeros += int(torch.eq(block, _ZERO, out=flags).sum().item())
+        parts.append(_moments(wide.copy_(block)))
     return Scan(counts, zeros, least, most, parts)
 
 

@@ -16,6 +16,8 @@ from autograd_watch.records import Floats, Ints
 # Between these, squares neither overflow nor underflow in float64.
 _SAFE_RANGE = (1e-100, 1e100)
 
+_FEW = 1024  # Sorting this many values takes less than going through a table of keys.
+
 _PER_DOUBLING = 8
 # The keys of normal numbers in the order of their values, with one for zero, and each one's bin.
 # The two types' exponents differ in their bias.
@@ -36,12 +38,14 @@ class Statistics:
 def statistics(tensor: Tensor, divisor: float = 1.0) -> Statistics:
     """The statistics of `tensor / divisor`."""
     plain = tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in scan.DTYPES
-    # Dividing by a power of two only moves the bins along.
+    found = None
+    # Dividing by a power of two is exact, and only moves the bins along.
     if plain and tensor.numel() and math.frexp(divisor)[0] == 0.5:
-        found = _of_scan(tensor, fast.scan(tensor.resolve_neg()), divisor)
-        if found is not None:
-            return found
-    return _in_float64(tensor, divisor)
+        if tensor.numel() <= _FEW:
+            found = _by_sorting(tensor, divisor)
+        else:
+            found = _of_scan(tensor, fast.scan(tensor.resolve_neg()), divisor)
+    return found or _in_float64(tensor, divisor)
 
 
 def assembled(
@@ -74,6 +78,24 @@ def assembled(
         "infs": infs,
     }
     return Statistics(columns, occupied, counts)
+
+
+def _by_sorting(tensor: Tensor, divisor: float) -> Statistics | None:
+    """None if it holds a NaN or an Inf."""
+    x = values.as_float64(tensor.detach()).numpy().ravel()
+    x.sort()
+    if not (math.isfinite(x[0]) and math.isfinite(x[-1])):
+        return None
+    if divisor != 1:
+        x /= divisor
+    each = bins.of(x)
+    ends = np.append((each[1:] != each[:-1]).nonzero()[0], len(x) - 1)
+    counts = ends + 1
+    counts[1:] -= ends[:-1] + 1
+    least, most, mean = x.item(0) + 0.0, x.item(-1) + 0.0, float(x.sum()) / len(x)
+    x -= mean
+    parts = [(len(x), mean, math.sqrt(x.dot(x) / len(x)))]
+    return assembled(len(x), 0, 0, least, most, parts, each[ends].astype(np.int16), counts)
 
 
 def _of_scan(tensor: Tensor, found: scan.Scan, divisor: float) -> Statistics | None:

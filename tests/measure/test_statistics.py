@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from autograd_watch import bins
 from autograd_watch.measure import fast, on_device, scan, values
 from autograd_watch.measure import norms as norms_module
+from autograd_watch.measure import statistics as statistics_module
 from autograd_watch.measure.norms import norms
 from autograd_watch.measure.statistics import statistics
 from autograd_watch.measure.transit import Post
@@ -32,12 +33,18 @@ LAYOUTS = {
 }
 
 
+def scanned(tensor, divisor, scan=scan.scan):
+    """As a large tensor is, whatever its size."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fast, "_compiled", scan)
+        patch.setattr(statistics_module, "_FEW", 0)
+        return statistics(tensor, divisor)
+
+
 def compiled(tensor, divisor):
     from autograd_watch.measure import kernel
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fast, "_compiled", kernel.scan)
-        return statistics(tensor, divisor)
+    return scanned(tensor, divisor, kernel.scan)
 
 
 def unsynced(tensors, divisor):
@@ -54,7 +61,7 @@ def check(tensor, divisor=1.0):
     expected = truth.dense(tensor)
     true_norm = truth.norm(expected) if np.isfinite(expected).all() else math.nan
     assert norms([tensor]) == [truth.close(true_norm)]
-    ways = [statistics(tensor, divisor), compiled(tensor, divisor)]
+    ways = [way(tensor, divisor) for way in (statistics, scanned, compiled)]
     if tensor.dtype in scan.DTYPES and tensor.layout == torch.strided and divisor == 1:
         ways += unsynced([tensor], 1.0) + unsynced([tensor, tensor.clone()], torch.ones(()))
         for _, (norm,) in on_device.norms([tensor]):
@@ -131,10 +138,10 @@ def test_a_tensor_of_many_pieces(monkeypatch, threads, offset):
 def test_numba_is_loaded_only_once_snapshots_have_taken_long(monkeypatch):
     for name, value in {"_spent": 0.0, "_compiled": None, "_tried": False}.items():
         monkeypatch.setattr(fast, name, value)
-    statistics(torch.ones(9))
+    statistics(torch.ones(9000))
     assert fast._compiled is None
     monkeypatch.setattr(fast, "_WORTH_IT_SECONDS", 0)
-    statistics(torch.ones(9))
+    statistics(torch.ones(9000))
     assert fast._compiled.__module__.endswith("kernel")
 
 
@@ -146,7 +153,7 @@ def test_squares_that_float32_would_round_away_beside_a_large_one(size, stride):
     assert norms([tensor]) == [pytest.approx(truth.norm(truth.dense(tensor)), rel=2e-5)]
 
 
-@pytest.mark.parametrize("way", [statistics, compiled])
+@pytest.mark.parametrize("way", [statistics, scanned, compiled])
 @pytest.mark.parametrize("tiny", [[1e-40, -1e-41, 0], [1e-38], [-1e-38, 1e-44]])
 def test_subnormals_that_the_script_flushes_are_zeros(way, tiny):
     tensor = torch.tensor([*tiny, 1, 2])
