@@ -27,7 +27,7 @@ from tests.support.processes import TRAINING, eventually, new_folder, script, st
 from tests.support.servers import Store, free_port
 
 ROUNDS = {
-    "cpu": {"mlp": (60, 40), "transformer": (120, 1), "resnet_18": (40, 1), "large": (8, 1)},
+    "cpu": {"mlp": (60, 40), "transformer": (240, 1), "resnet_18": (120, 1), "large": (8, 1)},
     "cuda": dict.fromkeys(["mlp", "transformer", "resnet_18", "large"], (24, 20))
     | {"busy": (8, 4)},
 }
@@ -63,7 +63,9 @@ def workers(tools, device, name, *arguments):
 
 def turns(tools, device, name, rounds, count):
     """In a shuffled order, so that drift in the machine cancels."""
-    with workers(tools, device, name) as steps:
+    # By chance, glibc has one process give its memory back on each step and not another.
+    keep = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+    with mock.patch.dict(os.environ, keep), workers(tools, device, name) as steps:
         for tool in tools:
             steps(tool, 3)
         time.sleep(8 * ("ours" in tools))  # The uploader starts on the other core.
