@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba.extending import intrinsic
 from numba.np.numpy_support import carray
 from torch import Tensor
@@ -26,7 +27,23 @@ def _as_pointer(context: Any, address: Any) -> Any:
     return numba.types.voidptr(address), generate
 
 
+def _as_prefetch(context: Any, address: Any) -> Any:
+    """A hint to the processor, which cannot fault at any address."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, word = context.get_value_type(numba.types.voidptr), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        for_reading, locality, of_data = word(0), word(2), word(1)
+        where = builder.inttoptr(arguments[0], pointer)
+        builder.call(prefetch, [where, for_reading, locality, of_data])
+        return context.get_dummy_value()
+
+    return numba.types.void(address), generate
+
+
 _pointer: Any = intrinsic(_as_pointer)
+_prefetch: Any = intrinsic(_as_prefetch)
 
 
 def _pass(address: int, size: int, counts: Any) -> tuple[int, float, float, float, float]:
@@ -52,6 +69,7 @@ def _pass(address: int, size: int, counts: Any) -> tuple[int, float, float, floa
         zeros += int(run_zeros)
         unsigned = bits.view(np.uint32)
         for group in range(count // _LANES):
+            _prefetch(address + 4 * (start + _RUN + group * _LANES))  # The next run, meanwhile.
             for lane in range(_LANES):
                 lanes[np.uint64(unsigned[np.uint64(group * _LANES + lane)] >> SHIFT), lane] += 1
         for at in range(count - count % _LANES, count):

@@ -33,6 +33,11 @@ ROUNDS = {
 }
 """Turns, and steps in each."""
 
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+"""By chance, glibc has one process give its memory back on each step and not another, which hides
+a small cost. Histograms are timed without this, since their temporaries are a part of their cost.
+"""
+
 EVERY_STEP = ("bare", "bare again", "ours", "Lightning")
 HISTOGRAMS = ("bare", "snapshot", "snapshot, fast", "wandb", "TensorBoard")
 
@@ -63,9 +68,7 @@ def workers(tools, device, name, *arguments):
 
 def turns(tools, device, name, rounds, count):
     """In a shuffled order, so that drift in the machine cancels."""
-    # By chance, glibc has one process give its memory back on each step and not another.
-    keep = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
-    with mock.patch.dict(os.environ, keep), workers(tools, device, name) as steps:
+    with workers(tools, device, name) as steps:
         for tool in tools:
             steps(tool, 3)
         time.sleep(8 * ("ours" in tools))  # The uploader starts on the other core.
@@ -79,7 +82,8 @@ def step_time(device, names):
     snapshots = len({schedule.latest(step, None) for step in range(10_000)})
     for name in names:
         rounds, count = ROUNDS[device][name]
-        light = turns(EVERY_STEP, device, name, rounds, count)
+        with mock.patch.dict(os.environ, STEADY_HEAP):
+            light = turns(EVERY_STEP, device, name, rounds, count)
         groups = [HISTOGRAMS] if name != "large" else [HISTOGRAMS[:3], ("bare", *HISTOGRAMS[3:])]
         if device == "cuda":
             groups, count = [[tool for tool in HISTOGRAMS if "fast" not in tool]], 1
