@@ -34,8 +34,8 @@ ROUNDS = {
 """Turns, and steps in each."""
 
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
-"""By chance, glibc has one process give its memory back on each step and not another, which hides
-a small cost. Histograms are timed without this, since their temporaries are a part of their cost.
+"""Otherwise glibc has one process give its memory back on each step and not another, by chance.
+The page faults that follow can cost more than a snapshot, and make one seem free.
 """
 
 EVERY_STEP = ("bare", "bare again", "ours", "Lightning")
@@ -68,7 +68,7 @@ def workers(tools, device, name, *arguments):
 
 def turns(tools, device, name, rounds, count):
     """In a shuffled order, so that drift in the machine cancels."""
-    with workers(tools, device, name) as steps:
+    with mock.patch.dict(os.environ, STEADY_HEAP), workers(tools, device, name) as steps:
         for tool in tools:
             steps(tool, 3)
         time.sleep(8 * ("ours" in tools))  # The uploader starts on the other core.
@@ -82,8 +82,7 @@ def step_time(device, names):
     snapshots = len({schedule.latest(step, None) for step in range(10_000)})
     for name in names:
         rounds, count = ROUNDS[device][name]
-        with mock.patch.dict(os.environ, STEADY_HEAP):
-            light = turns(EVERY_STEP, device, name, rounds, count)
+        light = turns(EVERY_STEP, device, name, rounds, count)
         groups = [HISTOGRAMS] if name != "large" else [HISTOGRAMS[:3], ("bare", *HISTOGRAMS[3:])]
         if device == "cuda":
             groups, count = [[tool for tool in HISTOGRAMS if "fast" not in tool]], 1
