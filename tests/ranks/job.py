@@ -190,6 +190,7 @@ def out_of_step():
         models.train(alone, torch.optim.SGD(alone.parameters(), lr=0.5), 3, loss_of=loss)
     for way in ("DDP", "FSDP2", "DDP"):
         train(way)
+    autograd_watch.finish()  # Or the fault would reach steps that still wait to be merged.
     autograd_watch.init(offline=True, dir="merging fails")
     merge.pooled = lambda pieces, sizes: 1 / 0 if len(pieces) > 1 else None
     train("FSDP2")
