@@ -155,7 +155,8 @@ class Watcher:
 
     def _trace(self, roots: Sequence[Tensor], loss: Loss) -> Trace | None:
         value, option = loss.value, self.options.trace_nonfinite
-        if value is None or not (not isinstance(value, Tensor) if option is None else option):
+        on_host = not isinstance(value, Tensor)
+        if value is None or not (on_host if option is None else option):
             return None
         if math.isfinite(value) or self.thread.fit.is_trial():
             return None
