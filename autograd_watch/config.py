@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
-from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -39,6 +38,7 @@ class Config:
     clip_value: float | None = None
     on_nonfinite: str = "warn"
     ignore: tuple[str, ...] = ()
+    kernels: str = "auto"
 
     def for_record(self) -> dict[str, Any]:
         """The options as they are stored with a run: without credentials."""
@@ -74,7 +74,8 @@ def _whole(value: Any, least: int) -> int:
     if isinstance(value, bool):
         raise ValueError
     if isinstance(value, (str, float)):
-        number = Decimal(str(value).strip())
+        text = str(value).strip()
+        number = int(text) if text.isdigit() else float(text)
         if not abs(number) < 2**63 or number != int(number):
             raise ValueError
         value = int(number)
@@ -149,6 +150,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "clip_norm": (_positive, "a number above 0"),
     "clip_value": (_positive, "a number above 0"),
     "on_nonfinite": _one_of("warn", "skip", "raise"),
+    "kernels": _one_of("auto", "torch", "fused"),
     "ignore": (_codes, f"finding codes, as a list or separated by commas ({', '.join(CODES)})"),
 }
 
@@ -202,7 +204,7 @@ def read(keywords: Mapping[str, object], *, warn: bool = True) -> Config:
             )
         if value is not None:
             chosen[option] = _parse(option, value, option)
-    return Config(**_from_variables(errors.warn if warn else lambda *_: None) | chosen)
+    return Config(**_from_variables(errors.process.warn if warn else lambda *_: None) | chosen)
 
 
 def switch() -> bool | None:
@@ -211,5 +213,5 @@ def switch() -> bool | None:
     try:
         return _flag(text) if text else None
     except ValueError:
-        errors.warn(SWITCH, f"this variable accepts 1 or 0, not {text!r}. It is ignored.")
+        errors.process.warn(SWITCH, f"this variable accepts 1 or 0, not {text!r}. It is ignored.")
         return None

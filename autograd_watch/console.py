@@ -1,8 +1,9 @@
 """Our lines on stderr. Nothing of ours is ever written to stdout."""
 
-import contextlib
 import sys
 from collections.abc import Sequence
+
+from autograd_watch.signals import ignoring
 
 _MOST_RANKS_NAMED = 8
 
@@ -17,7 +18,7 @@ def say(message: str) -> None:
     if sys.stderr is None:
         return
     # A closed or full stderr leaves nowhere to complain to.
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         sys.stderr.write(f"autograd_watch: {line}\n")
         sys.stderr.flush()
 

@@ -1,6 +1,7 @@
 """The one error guard, and warnings that are given once.
 
-This is the only module that catches broadly. It never catches Ctrl-C or `SystemExit`.
+This is the only module that decides what to swallow. Ctrl-C, `SystemExit` and whatever the
+script's own signal handler raises always get through.
 """
 
 import os
@@ -10,14 +11,16 @@ from typing import Any, TypeVar
 
 from autograd_watch import console
 from autograd_watch.redact import redact
+from autograd_watch.signals import from_signal_handler
 
 T = TypeVar("T")
 
-notices: dict[str, str] = {}
-"""Every warning given so far, by its stable name."""
+OUT_OF_MEMORY = "out-of-memory"
+# Torch has a class for CUDA's allocator alone. The CPU's and the drivers' raise RuntimeError.
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "std::bad_alloc")
 
-failed: dict[str, str] = {}
-"""The parts that an error has switched off, each with its traceback."""
+said: dict[str, str] = {}
+"""The warnings that stderr has had, by name. A sweep does not repeat one for every trial."""
 
 
 class UserError(Exception):
@@ -28,31 +31,68 @@ class NonFiniteError(FloatingPointError):
     """Raised before an update, if `on_nonfinite="raise"`. No other error of ours gets out."""
 
 
-def warn(name: str, message: str) -> None:
-    """Say `message` the first time that `name` comes up."""
-    if name not in notices:
-        notices[name] = redact(message)
-        console.say(f"warning [{name}]: {notices[name]}")
+class Health:
+    """The warnings and failures of one run, of one delivery, or of the process."""
 
+    def __init__(self, *, has_run: bool = False) -> None:
+        self.notices: dict[str, str] = {}  # By each warning's stable name.
+        self.failed: dict[str, str] = {}  # The parts that are off, each with its traceback.
+        self.has_run = has_run  # Without one, it waits to be adopted by the next to step.
 
-def guarded(part: str, function: Callable[..., T], *args: Any) -> T | None:
-    """Call `function`, unless `part` has failed before. An error switches `part` off."""
-    if part in failed:
-        return None
-    try:
-        return function(*args)
-    except NonFiniteError:
-        raise
-    except Exception as error:
-        failed[part] = redact(traceback.format_exc())
+    def warn(self, name: str, message: str) -> None:
+        """Keep `message` the first time that `name` comes up, and say it if nobody has."""
+        if name not in self.notices:
+            self.notices[name] = redact(message)
+        if name not in said:
+            said[name] = self.notices[name]
+            console.say(f"warning [{name}]: {said[name]}")
+
+    def guard(self, part: str, function: Callable[..., T], *args: Any) -> T | None:
+        """Call `function`, unless `part` is off. None if it is, or if the call fails."""
+        if part in self.failed:
+            return None
+        try:
+            return function(*args)
+        except Exception as error:
+            if not self.absorb(part, error):
+                raise
+            return None
+
+    def absorb(self, part: str, error: Exception) -> bool:
+        """Switch `part` off, unless the error will pass. False if it is for the script to see."""
+        if isinstance(error, NonFiniteError) or from_signal_handler(error):
+            return False
+        if _out_of_memory(error) and part == "guards":
+            self.warn("guards-unavailable", "a step went unguarded, for lack of memory.")
+            return True
+        if _out_of_memory(error):
+            self.warn(
+                OUT_OF_MEMORY,
+                "there was no memory for one of our measurements, which is left out. "
+                "Recording goes on, and training is not affected.",
+            )
+            return True
+        self.failed[part] = redact("".join(traceback.format_exception(error)))
         place = traceback.extract_tb(error.__traceback__)[-1]
         effect = "goes on without it" if part == "guards" else "is not affected"
-        warn(
+        self.warn(
             f"{part}-failed",
             f"'{part}' is now off and training {effect}. {describe(error)} "
             f"({os.path.basename(place.filename)}, line {place.lineno})",
         )
-        return None
+        return True
+
+    def adopt(self, other: "Health") -> None:
+        """Take on what went wrong before it was known that this run was the one concerned."""
+        if not other.has_run:
+            self.notices.update(other.notices | self.notices)
+            self.failed.update(other.failed | self.failed)
+            # A guard of `other` may still be running.
+            other.notices, other.failed, other.has_run = self.notices, self.failed, True
+
+
+process = Health()
+"""For what concerns every run alike: the options, and putting the patches on."""
 
 
 def attempt(function: Callable[[], object]) -> Exception | None:
@@ -63,8 +103,16 @@ def attempt(function: Callable[[], object]) -> Exception | None:
     try:
         function()
     except Exception as error:
+        if from_signal_handler(error):
+            raise
         return error
     return None
+
+
+def _out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
 
 
 def describe(error: BaseException) -> str:
@@ -74,5 +122,7 @@ def describe(error: BaseException) -> str:
 
 
 def reset() -> None:
-    notices.clear()
-    failed.clear()
+    """Begin a new session."""
+    said.clear()
+    process.notices.clear()
+    process.failed.clear()

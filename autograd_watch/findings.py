@@ -28,6 +28,7 @@ CODES = (
     "update-too-large",
     "clip-misplaced",
     "replica-drift",
+    "record-incomplete",
 )
 
 

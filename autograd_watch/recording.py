@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from autograd_watch import bins, errors, findings
+from autograd_watch.columns import SNAPSHOT_KINDS, row_names
 from autograd_watch.config import Config
 from autograd_watch.diagnose.diagnosis import Diagnosis
 from autograd_watch.findings import Finding
@@ -30,7 +31,7 @@ from autograd_watch.records import (
 )
 from autograd_watch.report import page
 from autograd_watch.report.story import replay
-from autograd_watch.report.tables import STATISTICS, STEP_COLUMNS
+from autograd_watch.report.tables import STEP_COLUMNS
 
 _NOT_FLOATS: dict[str, Any] = {
     "stream": object,
@@ -84,10 +85,10 @@ class Recording:
         if reader.damage:
             message = f"records are missing from {journal.name}: {'; '.join(reader.damage)}"
             self.notices["journal-damaged"] = message
-            errors.warn("journal-damaged", message)
+            errors.process.warn("journal-damaged", message)
 
     def _names(self, stream: str, kind: str = "grad") -> list[str]:
-        return self._streams[stream].names_of(kind) if stream in self._streams else []
+        return row_names(self._streams[stream], kind) if stream in self._streams else []
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -153,10 +154,11 @@ class Recording:
 
     def tensors(self, kind: str = "grad") -> pd.DataFrame:
         """A row per snapshot and tensor. `kind` is "grad", "weight" or "activation"."""
-        statistics = STATISTICS.get(kind, [])
+        found = self._rows(kind)
+        statistics = SNAPSHOT_KINDS[kind].column_names
         rows = [
-            (snapshot.stream, snapshot.step, name, *(_figure(snapshot, row, s) for s in statistics))
-            for snapshot, row, name in self._rows(kind)
+            (snapshot.stream, snapshot.step, name, *(snapshot.columns[s][row] for s in statistics))
+            for snapshot, row, name in found
             if self._config.shows(name)
         ]
         return pd.DataFrame(rows, columns=["stream", "step", "name", *statistics])
@@ -184,8 +186,8 @@ class Recording:
         )
 
     def _rows(self, kind: str) -> list[tuple[Snapshot, int, str]]:
-        if kind not in STATISTICS:
-            raise ValueError(f"kind is one of {tuple(STATISTICS)}, not {kind!r}")
+        if kind not in SNAPSHOT_KINDS:
+            raise ValueError(f"kind is one of {tuple(SNAPSHOT_KINDS)}, not {kind!r}")
         return [
             (snapshot, row, names[position])
             for snapshot, names in self._snapshots
@@ -193,7 +195,3 @@ class Recording:
             for row, position in enumerate(snapshot.tensors.tolist())
             if position < len(names)
         ]
-
-
-def _figure(snapshot: Snapshot, row: int, name: str) -> Any:
-    return snapshot.columns[name][row] if name in snapshot.columns else np.nan

@@ -17,29 +17,6 @@ NO_GRADIENT = -1.0
 NOT_READ = -2.0
 """In `Step.norms`: the tensor is frozen or in another optimizer, or the step could not be read."""
 
-STATISTICS = {
-    "numel": "Elements, finite or not. A complex element counts as two.",
-    "norm": "L2 norm of the finite values; NaN if all are NaN or Inf.",
-    "mean": "Mean of the finite values.",
-    "std": "Population standard deviation of the finite values.",
-    "min": "Smallest finite value.",
-    "max": "Largest finite value.",
-    "median": "Lower median of the finite values, to within one histogram bin.",
-    "zeros": "Elements that are exactly zero.",
-    "nans": "Elements that are NaN.",
-    "infs": "Elements that are infinite.",
-}
-WEIGHT_STATISTICS = {
-    "update_norm": "L2 norm of the step's change to the weights.",
-    "update_ratio": "That change, relative to the weights' norm before it.",
-    "unchanged": "Share of the weights that the step left exactly as they were.",
-}
-ACTIVATION_STATISTICS = {
-    "dead": "Share of the units that were zero for every sample. NaN for a single sample.",
-    "saturated": "Share of a sigmoid's or tanh's outputs that lie in its flat ends.",
-    "hidden": "1 if a module with parameters ran after this one, else 0.",
-}
-
 
 @dataclass(frozen=True)
 class Destination:
@@ -85,13 +62,11 @@ class Stream:
     # If any tensor is split over ranks, for each: which piece this rank holds, and of how many.
     pieces: list[list[int]] = field(default_factory=list)
 
-    def names_of(self, kind: str) -> list[str]:
-        """What the positions in a snapshot of this kind refer to."""
-        return self.activations if kind == "activation" else self.names
-
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One update."""
+
     stream: str
     step: int
     time: float
@@ -120,7 +95,7 @@ class Snapshot:
     step: int
     time: float
     kind: str
-    tensors: Ints  # Each row's position in `Stream.names_of(kind)`.
+    tensors: Ints  # Each row's position in `columns.row_names`.
     offsets: Ints  # Row i owns `bins` and `counts` from offsets[i] to offsets[i + 1].
     bins: Ints
     counts: Ints
@@ -182,8 +157,11 @@ class Notice:
 
 @dataclass(frozen=True)
 class End:
+    """The last record of a journal, unless training comes back to it."""
+
     time: float
     status: str  # FINISHED, FAILED or KILLED
+    lost_steps: int = 0  # At least so many were made, and are not on record.
 
 
 @dataclass(frozen=True)
@@ -205,3 +183,18 @@ class Share:
 
 
 Record = Start | Stream | Step | Snapshot | Origin | Clue | Epoch | Notice | End | Resume | Share
+
+RECORD_TYPES: dict[str, type[Record]] = {
+    "Start": Start,
+    "Stream": Stream,
+    "Step": Step,
+    "Snapshot": Snapshot,
+    "Origin": Origin,
+    "Clue": Clue,
+    "Epoch": Epoch,
+    "Notice": Notice,
+    "End": End,
+    "Resume": Resume,
+    "Share": Share,
+}
+"""By their names in a journal, which must outlast any renaming of the classes."""

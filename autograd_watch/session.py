@@ -10,7 +10,7 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from types import ModuleType
@@ -20,14 +20,16 @@ from autograd_watch import config, errors
 from autograd_watch.capture.frameworks import ADAPTERS, Adapter
 
 if TYPE_CHECKING:
-    from autograd_watch.capture.patches import Patches
-    from autograd_watch.capture.user_run import UserRun
+    from autograd_watch.capture.core.patches import Patches
+    from autograd_watch.capture.core.user_run import UserRun
     from autograd_watch.capture.watcher import Watcher
     from autograd_watch.sinks import JournalSink, Sinks
 
 
 @dataclass(frozen=True)
 class Status:
+    """What `status()` returns. docs/options.md describes the fields."""
+
     active: bool = False
     attached: tuple[str, ...] = ()
     not_attached: dict[str, str] = field(default_factory=dict)  # Each with the reason.
@@ -39,9 +41,10 @@ class Status:
 
 
 class _Session:
-    def __init__(self, options: config.Config) -> None:
-        self.options = options
-        self.folder = os.getcwd()
+    """From switching on until `finish()`."""
+
+    def __init__(self, options: config.Config, folder: str) -> None:
+        self.options, self.folder = options, folder
         self.attached: list[str] = []
         self._watching: tuple[Watcher, Patches] | None = None
         self._modules: dict[Adapter, ModuleType] = {}
@@ -49,11 +52,13 @@ class _Session:
 
     def attach(self, adapter: Adapter, module: ModuleType) -> None:
         if self._watching is None:
-            from autograd_watch.capture.patches import Patches
+            from autograd_watch.capture.core.patches import Patches
             from autograd_watch.capture.watcher import Watcher
 
+            # Not at the first step: importing swallows some errors of a signal's handler.
+            importlib.import_module("autograd_watch.sinks")
             patches = Patches()
-            watcher = Watcher(self.options, self._open_sink, self._leave_group, patches.locked)
+            watcher = Watcher(self.options, patches, self._open_sink, self._leave_group)
             self._watching = watcher, patches
         self._modules[adapter] = module
         source = importlib.import_module(f"autograd_watch.capture.frameworks.{adapter.source}")
@@ -74,7 +79,7 @@ class _Session:
 
     def write_all(self) -> None:
         if self._watching is not None:
-            self._watching[1].observe("steps", self._watching[0].write_all)
+            self._watching[1].observe("ending", self._watching[0].write_all)
 
     def reconfigure(self, options: config.Config) -> None:
         """Options decide which patches there are, so all of them are put on afresh."""
@@ -82,7 +87,7 @@ class _Session:
             self._detach("FINISHED")
             self.options, self.attached, self._watching = options, [], None
             for adapter, module in list(self._modules.items()):
-                errors.guarded(adapter.name, self.attach, adapter, module)
+                errors.process.guard(adapter.name, self.attach, adapter, module)
 
     def stop(self, outcome: str) -> None:
         self._detach(outcome)
@@ -110,8 +115,13 @@ class _Session:
 
     def status(self) -> Status:
         waiting = {a.name: "not imported" for a in ADAPTERS if a.name not in self.attached}
-        broken = {part: errors.notices.get(f"{part}-failed", "") for part in errors.failed}
         sink = self._sinks and self._sinks.latest
+        notices, failed = dict(errors.process.notices), dict(errors.process.failed)
+        for holder in (sink, self._watching and self._watching[1]):
+            if holder:
+                notices |= holder.health.notices
+                failed |= holder.health.failed
+        broken = {part: notices.get(f"{part}-failed", "") for part in failed}
         return Status(
             active=self is _session,
             attached=tuple(self.attached),
@@ -119,6 +129,8 @@ class _Session:
             run_id=sink.run_id if sink else None,
             url=sink.url if sink else None,
             journal=str(sink.journal) if sink and sink.journal else None,
+            warnings=notices,
+            errors=failed,
         )
 
 
@@ -129,33 +141,28 @@ _process_hooks = False
 _stream_names: dict[str, set[str]] = {}  # By the user's run, which can outlast a session.
 
 
-def start(
-    keywords: Mapping[str, object],
-    *,
-    warn: bool = True,
-    when: Callable[[Callable[[], object]], object] = lambda register: register(),
-) -> None:
-    """`when` is handed the function that registers the import hooks, and may put it off."""
+def start(keywords: Mapping[str, object], *, warn: bool = True, folder: str | None = None) -> None:
+    """`folder` is the start folder, if we were switched on earlier or by a parent."""
     if _session is None and _last.attached:
         errors.reset()
     if config.switch() is False or (_session is not None and not keywords):
         return
     options = config.read(keywords, warn=warn)
     if _session is not None:
-        errors.guarded("start-up", _session.reconfigure, options)
+        errors.process.guard("start-up", _session.reconfigure, options)
     else:
-        errors.guarded("start-up", _begin, options)
-        when(partial(errors.guarded, "start-up", _register))
+        errors.process.guard("start-up", _begin, options, folder)
 
 
-def _begin(options: config.Config) -> None:
+def _begin(options: config.Config, folder: str | None) -> None:
     global _session, _process_hooks
-    _session = _Session(options)
+    _session = _Session(options, folder or os.getcwd())
     if not _process_hooks:
         _process_hooks = True
         atexit.register(_at_exit)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_after_fork)
+    _register()
 
 
 def _register() -> None:
@@ -173,29 +180,29 @@ def _register() -> None:
 
 def _for_a_child() -> tuple[Any, ...]:
     """What `_inherit` is to be given, if anything."""
-    from autograd_watch.capture import user_run
+    from autograd_watch.capture.core import user_run
 
     if _session is None:
         return ()
-    run = errors.guarded("spawning", lambda: (r := user_run.current()) and user_run.located(r))
+    run = errors.process.guard(
+        "spawning", lambda: (r := user_run.current()) and user_run.located(r)
+    )
     return asdict(_session.options), _session.folder, run
 
 
 def _inherit(options: dict[str, Any], folder: str, run: UserRun | None) -> None:
     """In a spawned child, unless its own start-up has switched us on or off."""
-    from autograd_watch.capture import user_run
+    from autograd_watch.capture.core import user_run
 
     user_run.of_parent = run
     if _session is None and not _last.attached:
-        start(options, warn=False)
-        if _session is not None:
-            _session.folder = folder
+        start(options, warn=False, folder=folder)
 
 
 def _imported(adapter: Adapter, module: ModuleType) -> None:
     _hooked.discard(adapter)
     if _session is not None and adapter.name not in _session.attached:
-        errors.guarded(adapter.name, _session.attach, adapter, module)
+        errors.process.guard(adapter.name, _session.attach, adapter, module)
 
 
 def finish(outcome: str = "FINISHED") -> None:
@@ -203,7 +210,7 @@ def finish(outcome: str = "FINISHED") -> None:
     session, _session = _session, None
     if session is not None:
         try:
-            errors.guarded("finish", session.stop, outcome)
+            errors.process.guard("finish", session.stop, outcome)
         finally:
             _last = session.status()
 
@@ -218,7 +225,8 @@ def status() -> Status:
     now = _last if _session is None else _session.status()
     if _session is None and config.switch() is False:
         now = replace(now, not_attached={a.name: f"{config.SWITCH}=0" for a in ADAPTERS})
-    return replace(now, warnings=dict(errors.notices), errors=dict(errors.failed))
+    warnings, failed = now.warnings | errors.process.notices, now.errors | errors.process.failed
+    return replace(now, warnings=warnings, errors=failed)
 
 
 def _at_exit() -> None:
@@ -247,4 +255,4 @@ def _after_fork() -> None:
     global _last
     _last = Status()
     if _session is not None:
-        errors.guarded("fork", _session.after_fork)
+        errors.process.guard("fork", _session.after_fork)

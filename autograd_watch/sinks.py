@@ -1,6 +1,5 @@
 """The training process's side of each run: its journal, its uploader, and what we say of it."""
 
-import contextlib
 import getpass
 import os
 import platform
@@ -14,16 +13,19 @@ from functools import partial
 from pathlib import Path
 
 from autograd_watch import console, errors, records
-from autograd_watch.capture import group, user_run
+from autograd_watch.capture.core import distributed, user_run
+from autograd_watch.capture.core.user_run import UserRun
 from autograd_watch.capture.frameworks import ADAPTERS
-from autograd_watch.capture.user_run import UserRun
 from autograd_watch.config import Config
+from autograd_watch.errors import Health
+from autograd_watch.journal import format
 from autograd_watch.journal.writer import Writer, make_folder
 from autograd_watch.live.announcer import Announcer
 from autograd_watch.live.summary import Summary
 from autograd_watch.live.table import Table
 from autograd_watch.ranks.exchange import Exchange
 from autograd_watch.redact import redact_uri
+from autograd_watch.signals import ignoring
 from autograd_watch.tracking import destination
 from autograd_watch.tracking.launcher import Event, Uploader
 from autograd_watch.version import __version__
@@ -33,9 +35,11 @@ _INHERITED: list[object] = []  # Freeing a parent's file store in a child could 
 
 
 class JournalSink:
+    """One run's journal, and what stderr is told of that run."""
+
     def __init__(self, options: Config, target: records.Destination, sinks: "Sinks") -> None:
         self.options, self.every = options, options.every
-        self.target = target
+        self.target, self.health = target, Health(has_run=True)
         run_id = target.run_id
         self.stream_names = sinks.stream_names.setdefault(run_id, set()) if run_id else set()
         self.journal: Path | None = None
@@ -52,20 +56,29 @@ class JournalSink:
         self._writer: Writer | None = None
         self._ended = False
         self.outcome: str | None = None
-        self._notices = 0
+        self._lost_steps = 0
+        self._notices: set[str] = set()  # Those that the journal has.
+        self._unwritten: list[records.Record] = []
 
     def write(
         self, description: records.Stream, found: Sequence[records.Record], clock: int
     ) -> None:
         self.outcome = None
-        if (exchange := self._sinks.exchange()) is None:
-            self.store(description, found)
+        exchange = self._sinks.exchange()
+        if exchange is None:
+            self._unwritten += self._with_description(description, found)
             return
         exchange.add(self, description, found, clock)
         if self.options.on_nonfinite == "raise":  # That cannot wait for the other ranks.
-            errors.guarded("diagnosis", self._own_rank.add, [description, *found])
+            self.health.guard("diagnosis", self._own_rank.add, [description, *found])
+
+    def flush(self) -> None:
+        """Steps that were written together go to the journal and the rules together."""
+        if self._unwritten:
+            self._store(self._unwritten)
 
     def write_epoch(self, epoch: records.Epoch) -> None:
+        self.flush()
         self._sinks.in_turn(partial(self._store_epoch, epoch))
 
     def _store_epoch(self, epoch: records.Epoch) -> None:
@@ -73,22 +86,31 @@ class JournalSink:
             self._store([epoch])
 
     def store(self, description: records.Stream, found: Sequence[records.Record]) -> None:
-        if self._described.get(description.stream) is not description:
-            self._described[description.stream] = description
-            found = [description, *found]
-        self._store(found)
+        self._store(self._with_description(description, found))
+
+    def _with_description(
+        self, description: records.Stream, found: Sequence[records.Record]
+    ) -> list[records.Record]:
+        if self._described.get(description.stream) is description:
+            return list(found)
+        self._described[description.stream] = description
+        return [description, *found]
 
     def folder(self) -> Path | None:
-        errors.guarded("journal", self._write, ())
-        return None if "journal" in errors.failed else self.journal
+        self.health.guard("journal", self._write, [])
+        return None if "journal" in self.health.failed else self.journal
 
-    def _store(self, found: Sequence[records.Record]) -> None:
-        self._sinks.latest = self
-        errors.guarded("journal", self._write, found)
-        errors.guarded("diagnosis", self._announcer.add, found)
+    def _store(self, waiting: list[records.Record]) -> None:
+        """It empties `waiting`, unless a signal's handler raises before they are written."""
+        found = list(waiting)
+        if not isinstance(found[-1], records.End):
+            self._sinks.latest = self
+        self.health.guard("journal", self._write, waiting)
+        waiting.clear()
+        self.health.guard("diagnosis", self._announcer.add, found)
         self.summary.add(found)
         if self._table is not None:
-            errors.guarded("stats", self._tabulate, self._table, found)
+            self.health.guard("stats", self._tabulate, self._table, found)
 
     @staticmethod
     def _tabulate(table: Table, found: Sequence[records.Record]) -> None:
@@ -98,10 +120,10 @@ class JournalSink:
 
     def explain(self, stream: str, step: int) -> str | None:
         announcer = self._announcer if self._sinks.exchange() is None else self._own_rank
-        return errors.guarded("diagnosis", announcer.explain, stream, step)
+        return self.health.guard("diagnosis", announcer.explain, stream, step)
 
     def sum_up(self) -> None:
-        lines = errors.guarded("diagnosis", self._announcer.lines)
+        lines = self.health.guard("diagnosis", self._announcer.lines)
         verdict = "" if lines is None else f" {console.count(len(lines), 'finding')}."
         place = f" Run {self.run_id}." if self.delivered else f" Journal: {self.journal}"
         self.say(f"{self.summary}{verdict.replace(' 0 ', ' No ')}{place}")
@@ -110,10 +132,10 @@ class JournalSink:
 
     @property
     def troubled(self) -> bool:
-        return bool(errors.guarded("diagnosis", self._announcer.lines))
+        return bool(self.health.guard("diagnosis", self._announcer.lines))
 
-    def end(self, status: str) -> None:
-        self.outcome = status
+    def end(self, status: str, lost_steps: int) -> None:
+        self.outcome, self._lost_steps = status, lost_steps
         self._sinks.in_turn(partial(self._end, status))
 
     def end_again(self) -> None:
@@ -123,7 +145,7 @@ class JournalSink:
 
     def _end(self, status: str) -> None:
         if self._writer is not None and not self._ended:
-            errors.guarded("journal", self._write, [records.End(time.time(), status)])
+            self._store([records.End(time.time(), status, self._lost_steps)])
             self._ended = True
             self.release()
 
@@ -131,7 +153,7 @@ class JournalSink:
         if self._writer is not None:
             self._writer.close()
 
-    def _write(self, found: Sequence[records.Record]) -> None:
+    def _write(self, waiting: list[records.Record]) -> None:
         if self._writer is None:
             self._writer = self._begin()
             self._sinks.follow(self)
@@ -140,11 +162,13 @@ class JournalSink:
             self._writer.write(records.Resume(time.time()))
             self._ended = self.delivered = False
             self._sinks.follow(self)
-        if len(errors.notices) > self._notices:
-            for name, message in list(errors.notices.items())[self._notices :]:
+        for name, message in (errors.process.notices | self.health.notices).items():
+            if name not in self._notices:
                 self._writer.write(records.Notice(name, message))
-                self._notices += 1
-        self._writer.write(*found)
+                self._notices.add(name)
+        frames = b"".join(map(format.encode, waiting))
+        waiting.clear()
+        self._writer.append(frames)
 
     def _begin(self) -> Writer:
         now, folder = time.time(), self._sinks.folder
@@ -189,8 +213,8 @@ class Sinks:
 
     def exchange(self) -> Exchange | None:
         """Where steps go while this process is one of several ranks."""
-        if self._exchange is None and group.several_ranks():
-            self._exchange = Exchange(*group.current())
+        if self._exchange is None and distributed.several_ranks():
+            self._exchange = Exchange(*distributed.current())
         return self._exchange
 
     def in_turn(self, action: Callable[[], object]) -> None:
@@ -215,19 +239,22 @@ class Sinks:
         first = str(sink.journal) not in self._by_journal
         self._by_journal[str(sink.journal)] = sink
         if not sink.options.offline:
-            errors.guarded("uploader", self._upload, sink)
+            sink.health.guard("uploader", self._upload, sink)
         elif first:
             sink.say(f"recording offline. Deliver it later with: {sink.sync_command()}")
 
     def _upload(self, sink: JournalSink) -> None:
         assert sink.journal is not None
-        if self._uploader is None:
+        if self._uploader is None or self._uploader.cut_off:
             self._uploader = Uploader(self.folder, sink.journal / "uploader.log", self._hear)
         self._uploader.follow(sink.journal, sink.target.tracking_uri)
 
     def _hear(self, event: Event) -> None:
         if event["event"] == "warning":
-            errors.warn(event["name"], event["message"])
+            own = self._by_journal.get(event.get("journal", ""))
+            undelivered = [sink for sink in list(self._by_journal.values()) if not sink.delivered]
+            for health in [own.health] if own else [sink.health for sink in undelivered]:
+                health.warn(event["name"], event["message"])
         elif event["event"] == "run":
             sink = self._by_journal[event["journal"]]
             if sink.where is None:
@@ -279,7 +306,7 @@ def _source(folder: str) -> str:
 
 
 def _user() -> str:
-    with contextlib.suppress(KeyError, OSError, ImportError):  # A container's id may have no name.
+    with ignoring(KeyError, OSError, ImportError):  # A container's id may have no name.
         return getpass.getuser()
     return "unknown"
 

@@ -1,5 +1,6 @@
 import os
 import sys
+import traceback
 
 # Before torch and MLflow are imported. Subprocesses inherit these.
 for name in [n for n in os.environ if n.startswith(("AUTOGRAD_WATCH", "MLFLOW_"))]:
@@ -33,18 +34,23 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = dict(os.environ)
     errors.reset()
+    absorb = errors.Health.absorb
+
+    def shown(health, part, error):
+        print(*traceback.format_exception(error), sep="", file=sys.__stderr__)
+        return absorb(health, part, error)
+
+    monkeypatch.setattr(errors.Health, "absorb", shown)
     yield
     autograd_watch.finish()
-    if "autograd_watch.capture.dynamo" in sys.modules:
-        from autograd_watch.capture import dynamo
-
-        if dynamo.in_use():  # Or later tests would get no activations.
-            sys.modules["torch._dynamo"].reset()
+    compat = sys.modules.get("autograd_watch.torch_compat")
+    if compat and compat.compile_in_use():  # Or later tests would get no activations.
+        sys.modules["torch._dynamo"].reset()
     if "mlflow" in sys.modules:  # Lightning's logger sets it for the whole process.
         sys.modules["mlflow"].set_tracking_uri(None)
     os.environ.clear()
     os.environ.update(variables)
-    assert not errors.failed, "\n".join(errors.failed.values())
+    assert not [message for name, message in errors.said.items() if name.endswith("-failed")]
 
 
 @pytest.fixture

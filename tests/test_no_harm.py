@@ -19,12 +19,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import autograd_watch
 from autograd_watch import errors
-from autograd_watch.capture import names, reading
-from autograd_watch.capture.clues.finder import Finder
 from autograd_watch.capture.frameworks import torch as torch_adapter
-from autograd_watch.capture.origins.tracer import Tracer
+from autograd_watch.capture.params import names
+from autograd_watch.capture.probes.nonfinite.tracer import NonFiniteTracer
+from autograd_watch.capture.probes.probes import Probes
+from autograd_watch.capture.step import measuring
+from autograd_watch.capture.step.tracker import OptimizerTracker
 from autograd_watch.diagnose.diagnosis import Diagnosis
 from autograd_watch.journal import format
+from autograd_watch.measure.backends import cpu_stats
 from tests.support.models import Net, loss_of, saved, sgd, train
 from tests.support.processes import our_lines
 from tests.support.truth import Truth
@@ -126,17 +129,18 @@ def broken(*args, **kwargs):
 @pytest.mark.parametrize(
     ("owner", "name", "part", "steps_kept"),
     [
-        (reading, "statistics", "snapshot", True),
-        (reading, "Sample", "update-ratio", True),
+        (cpu_stats, "describe", "snapshot", True),
+        (measuring, "WeightSample", "update-ratio", True),
         (names, "name", "names", True),
-        (torch_adapter.losses, "value_of", "loss", True),
+        (torch_adapter, "value_of", "loss", True),
         (torch_adapter.graph, "mark_scaled", "loss-scaling", True),
-        (torch_adapter.Watcher, "before_clipping", "clipping", True),
-        (torch_adapter.Watcher, "begin_step", "steps", False),
+        (torch_adapter.Watcher, "on_clip", "clipping", True),
+        (OptimizerTracker, "_open", "steps", False),
+        (torch_adapter.Watcher, "after_backward", "backward", True),
         (torch_adapter, "attach", "torch", False),
         (format, "encode", "journal", False),
-        (Tracer, "after_update", "origins", True),
-        (Finder, "look", "clues", True),
+        (NonFiniteTracer, "after_update", "origins", True),
+        (Probes, "look", "clues", True),
         (Diagnosis, "add", "diagnosis", True),
     ],
 )
@@ -166,7 +170,7 @@ def test_ctrl_c_inside_our_code_reaches_the_script(watch, monkeypatch):
     def interrupted(*args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(reading, "statistics", interrupted)
+    monkeypatch.setattr(cpu_stats, "describe", interrupted)
     model = Net()
     with pytest.raises(KeyboardInterrupt):
         train(model, sgd(model), 1)

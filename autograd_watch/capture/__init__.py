@@ -1,1 +1,1 @@
-"""Sees the training. Everything here runs inside the training process."""
+"""Sees training, and decides what is a step, a stream and a run. docs/development.md has a map."""

@@ -120,8 +120,8 @@ def _python(program: str, *arguments: str) -> str:
 
 def _switch() -> Iterator[Line]:
     switch = config.switch()
-    if switch is None and config.SWITCH in errors.notices:
-        yield False, f"{config.SWITCH}: {errors.notices[config.SWITCH]}"
+    if switch is None and config.SWITCH in errors.process.notices:
+        yield False, f"{config.SWITCH}: {errors.process.notices[config.SWITCH]}"
     else:
         yield {
             True: (True, f"{config.SWITCH} is on: every script started from here is watched"),
@@ -139,7 +139,7 @@ def _options() -> Iterator[Line]:
     options, usual = config.read({}).for_record(), config.Config().for_record()
     changed = [f"{name} = {value!r}" for name, value in options.items() if value != usual[name]]
     yield from ((True, line) for line in changed or ["all as by default"])
-    for name, message in errors.notices.items():
+    for name, message in errors.process.notices.items():
         if name.upper().startswith(f"{config.SWITCH}_"):
             yield False, f"{name}: {message}"
 

@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 HELP = "write a run's report as HTML, PNG, PDF or CSV"
 
 _FORMATS = ("html", "png", "pdf", "csv")
-_TABLES = ("steps", "norms", "grad", "weight", "activation", "epochs", "findings")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    from autograd_watch.columns import SNAPSHOT_KINDS
+
+    tables = ("steps", "norms", *SNAPSHOT_KINDS, "epochs", "findings")
     parser.description = (
         "Write a run's report. HTML is the interactive page. PNG is an overview: the findings, "
         "curves and heat map. PDF adds each layer's gradient distribution, and so does PNG into a "
@@ -46,7 +48,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="default: that of the output's name, or html",
     )
     parser.add_argument(
-        "--table", choices=_TABLES, type=str.lower, help="which table a CSV holds (default: steps)"
+        "--table", choices=tables, type=str.lower, help="which table a CSV holds (default: steps)"
     )
 
 

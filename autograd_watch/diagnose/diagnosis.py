@@ -6,11 +6,12 @@ from typing import Any
 
 from autograd_watch import records
 from autograd_watch.config import Config
+from autograd_watch.console import count
 from autograd_watch.diagnose import causes
 from autograd_watch.diagnose.history import History
 from autograd_watch.diagnose.rule import Rule
 from autograd_watch.diagnose.rules import RULES
-from autograd_watch.findings import Finding
+from autograd_watch.findings import WARNING, Finding, in_order
 
 _HOOKS = ("step", "block", "snapshot", "origin", "clue")
 
@@ -40,6 +41,7 @@ class Diagnosis:
         self._ignored = set(ignore)
         self._changed = [False]
         self._latest: records.Step | None = None
+        self._lost_steps = 0
 
     def add(self, record: records.Record) -> bool:
         """Whether there is now a new finding, or one has changed its severity."""
@@ -51,6 +53,9 @@ class Diagnosis:
         elif isinstance(record, records.Stream):
             stream = stream or _Stream(record, self._changed)
             stream.history.description, self._streams[record.stream] = record, stream
+        elif isinstance(record, records.End):
+            self._changed[0] = record.lost_steps != self._lost_steps
+            self._lost_steps = record.lost_steps
         elif stream is None:
             return False
         elif isinstance(record, records.Step):
@@ -72,7 +77,7 @@ class Diagnosis:
             theirs.beside.add(step.stream)
             shared = other.loss in (step.loss, history.steps[-1].loss)
             if step.finite and other.finite and not shared:
-                history.adversarial = theirs.adversarial = True
+                history.rival_stepped(theirs)
         block = history.add(step)
         stream.tell("step", step)
         if block is not None:
@@ -88,7 +93,24 @@ class Diagnosis:
     def findings(self) -> list[Finding]:
         """The gravest first, and then the earliest."""
         kept = [finding for finding in self.unfolded() if finding.code not in self._ignored]
-        return [replace(f, journal=self._journal) for f in causes.fold(kept, self._together)]
+        found = causes.fold(kept, self._together)
+        if self._lost_steps and "record-incomplete" not in self._ignored:
+            found = in_order([*found, self._incomplete()])
+        return [replace(finding, journal=self._journal) for finding in found]
+
+    def _incomplete(self) -> Finding:
+        last = self._latest
+        return Finding(
+            "record-incomplete",
+            WARNING,
+            0 if last is None else last.step,
+            [],
+            f"the record lacks at least {count(self._lost_steps, 'step')}, so a fault may have "
+            "gone unseen.",
+            "The run's warnings say why.",
+            stream="" if last is None else last.stream,
+            numbers={"steps": self._lost_steps},
+        )
 
     def _together(self, one: str, other: str) -> bool:
         first, second = self.history(one), self.history(other)

@@ -1,6 +1,7 @@
 """What the rules remember of one stream. Its size does not grow with the run."""
 
 import math
+import re
 import statistics
 from collections import deque
 from dataclasses import dataclass
@@ -13,7 +14,16 @@ from autograd_watch import records
 KEPT = 200
 BLOCK = 10
 _SWEEP_STEPS = 15
+_RIVAL_STEPS = KEPT // 20  # In adversarial training, the other side steps at least this often.
 _MOVED = 10  # A norm has moved once it is this many times its usual size.
+# What pruning, weight and spectral normalisation and `parametrize` make of a parameter's name.
+_REWRITTEN = re.compile(r"(?<=weight)_(?:orig|v)$|parametrizations\.(\w+)\.original1?$")
+_GAIN = re.compile(r"parametrizations\.(\w+)\.original0$")
+
+
+def as_declared(name: str) -> str:
+    """The name that its module gave it, before torch reparametrised it."""
+    return _GAIN.sub(r"\1_g", _REWRITTEN.sub(r"\1", name))
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,8 @@ class History:
         self.first_block: Block | None = None
         self.peak_lr = 0.0
         self.beside: set[str] = set()  # The streams that step in between ours.
-        self.adversarial = False  # One of them has another loss, so ours need not fall.
+        self._rivals: deque[int] = deque(maxlen=_RIVAL_STEPS)  # Our count at each of their steps.
+        self._counts: dict[str, int] = {}  # Theirs, when we last took turns.
         self._new_formula = -KEPT
         self._open: list[records.Step] = []
 
@@ -69,6 +80,19 @@ class History:
         self.peak_lr = max(self.peak_lr, block.lr)
         return steps
 
+    def rival_stepped(self, rival: "History") -> None:
+        """Since our last step, a stream with another loss has made one or more."""
+        name = rival.description.stream
+        steps = rival.count - self._counts.get(name, rival.count - 1)
+        self._counts[name] = rival.count
+        self._rivals.extend([self.count] * min(steps, _RIVAL_STEPS))
+
+    @property
+    def adversarial(self) -> bool:
+        """Whether such a stream has stepped often of late. Then our loss need not fall."""
+        recent = sum(at >= self.count - KEPT for at in self._rivals)
+        return recent >= max(1, _RIVAL_STEPS * min(self.count, KEPT) / KEPT)
+
     @property
     def first_loss(self) -> float:
         first = self.first
@@ -80,9 +104,8 @@ class History:
     def is_matrix(self, position: int) -> bool:
         """A layer's weights, and not a bias, a gain or a single learned token."""
         shape = self.description.shapes[position]
-        return len(shape) > 1 and (
-            self.name(position).endswith("weight") or sum(size > 1 for size in shape) > 1
-        )
+        is_weight = as_declared(self.name(position)).endswith("weight")
+        return len(shape) > 1 and (is_weight or sum(size > 1 for size in shape) > 1)
 
     def level(self, blocks: int) -> float:
         """The loss over the last so many blocks."""

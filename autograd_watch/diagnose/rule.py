@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from autograd_watch import records
-from autograd_watch.diagnose.history import History
+from autograd_watch.diagnose.history import History, as_declared
 from autograd_watch.findings import Finding, gravest
 
 _MOST_FINDINGS = 10
@@ -70,7 +70,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 def module_of(name: str) -> str:
-    return name.rpartition(".")[0] or name
+    return as_declared(name).rpartition(".")[0] or name
 
 
 def modules_of(names: Sequence[str]) -> list[str]:

@@ -1,11 +1,12 @@
 """What readers take for granted about a record, so that a bad one cannot crash them."""
 
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from autograd_watch.records import STATISTICS, Record, Snapshot, Step, Stream
+from autograd_watch import columns
+from autograd_watch.records import RECORD_TYPES, Record, Snapshot, Step, Stream
 
 _PLAIN: dict[str, tuple[type, ...]] = {
     "str": (str,),
@@ -23,7 +24,7 @@ _KINDS = {
         each.name: sum((_PLAIN[p.partition("[")[0]] for p in str(each.type).split(" | ")), ())
         for each in fields(kind)
     }
-    for kind in get_args(Record)
+    for kind in RECORD_TYPES.values()
 }
 
 
@@ -49,7 +50,7 @@ class Consistency:
             return about is not None and len(record.norms) == len(about.names)
         if isinstance(record, Snapshot):
             about = self._streams.get(record.stream)
-            return about is not None and _whole(record, len(about.names_of(record.kind)))
+            return about is not None and _whole(record, len(columns.row_names(about, record.kind)))
         if isinstance(record, Stream):
             if not len(record.names) == len(record.shapes) == len(record.dtypes):
                 return False
@@ -64,6 +65,6 @@ def _whole(snapshot: Snapshot, names: int) -> bool:
         and 0 <= snapshot.tensors.min() <= snapshot.tensors.max() < names
         and len(snapshot.offsets) == rows + 1
         and len(snapshot.bins) == len(snapshot.counts) == snapshot.offsets[-1]
-        and snapshot.columns.keys() >= STATISTICS.keys()
+        and all(c.name in snapshot.columns for c in columns.COLUMNS if c.essential)
         and all(np.shape(column) == (rows,) for column in snapshot.columns.values())
     )

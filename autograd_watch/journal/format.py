@@ -5,13 +5,13 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
 from autograd_watch.errors import UserError
 from autograd_watch.journal.checks import known_fields
-from autograd_watch.records import Record
+from autograd_watch.records import RECORD_TYPES, Record
 
 VERSION = 1
 MAGIC = b"AGWJ"
@@ -23,7 +23,7 @@ SEGMENT_BYTES = 4 << 20
 
 _COMPRESS_FROM = 4096
 _SUFFIX = ".agw"
-_TYPES = {kind.__name__: kind for kind in get_args(Record)}
+_NAMES = {kind: name for name, kind in RECORD_TYPES.items()}
 _DTYPES = frozenset(("<f4", "<f8", "<i2", "<i4", "<i8"))
 _UNREADABLE = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, zlib.error)
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -53,7 +53,7 @@ def encode(record: Record) -> bytes:
         elif value is not getattr(type(record), name, NotImplemented):
             fields[name] = value
     layout = [(name, array.dtype.str, array.size) for name, array in arrays.items()]
-    head = _to_json((type(record).__name__, fields, layout)).encode()
+    head = _to_json((_NAMES[type(record)], fields, layout)).encode()
     body = b"".join((head, b"\n", *(array.tobytes() for array in arrays.values())))
     # Steps are written on every update and hardly shrink.
     compress = len(body) >= _COMPRESS_FROM and "norms" not in arrays
@@ -78,7 +78,7 @@ def decode(body: bytes, compressed: bool) -> Record | None:
             body = zlib.decompressobj().decompress(body, LARGEST_BODY)
         at = body.index(b"\n") + 1
         name, fields, layout = json.loads(body[:at])
-        if name not in _TYPES:
+        if name not in RECORD_TYPES:
             return None
         for field, dtype, size in layout:
             if dtype not in _DTYPES or size < 0:
@@ -90,7 +90,7 @@ def decode(body: bytes, compressed: bool) -> Record | None:
                 fields.setdefault(group, {})[column] = array
             else:
                 fields[field] = array
-        record: Record = _TYPES[name](**known_fields(_TYPES[name], fields))
+        record = RECORD_TYPES[name](**known_fields(RECORD_TYPES[name], fields))
     except _UNREADABLE as error:
         raise JournalError(f"a record cannot be read: {error}") from None
     return record

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from autograd_watch.columns import SNAPSHOT_KINDS
 from autograd_watch.console import ranks_in_words
 from autograd_watch.journal.parts import Part
 from autograd_watch.journal.pooling import pooled
@@ -68,8 +69,10 @@ class Merger:
         layout, shift = self._layout[1], number - parts[0].step.step
         step = self._step(parts, layout)
         found: list[Any] = [_origin(parts), step]
-        found += [_snapshot(parts, layout, kind) for kind in ("grad", "weight")]
-        found += [parts[0].snapshot("activation"), self._drift(parts, layout, step)]
+        for name, kind in SNAPSHOT_KINDS.items():
+            whole = kind.of_parameters
+            found.append(_snapshot(parts, layout, name) if whole else parts[0].snapshot(name))
+        found.append(self._drift(parts, layout, step))
         found += [record for record in parts[0].records if isinstance(record, Clue)]
         return [
             record

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from autograd_watch.columns import SNAPSHOT_KINDS
 from autograd_watch.journal import format
 from autograd_watch.records import Origin, Record, Share, Snapshot, Step, Stream
 
@@ -79,7 +80,7 @@ def _needed(part: Part) -> Iterator[Record]:
     """The leader has its own replica, so of ours it needs just enough to see them drift."""
     for record in part.records:
         if not isinstance(record, Snapshot) or (
-            part.description.pieces and record.kind != "activation"
+            part.description.pieces and SNAPSHOT_KINDS[record.kind].of_parameters
         ):
             yield record
         elif record.kind == "weight":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from autograd_watch import bins
+from autograd_watch import columns
 from autograd_watch.records import Ints, Snapshot
 
 _BINS = 1 << 16
@@ -33,7 +33,9 @@ def pooled(
         return None
     tensors, row = np.unique(at[counted], return_inverse=True)
     with np.errstate(all="ignore"):
-        columns = _columns({k: v[counted] for k, v in column.items()}, row, len(tensors))
+        merged = _merged(
+            pieces[0][0].kind, {k: v[counted] for k, v in column.items()}, row, len(tensors)
+        )
     rows = np.full(len(sizes), -1)
     rows[tensors] = np.arange(len(tensors))
     used, table = _added([(s, np.where(owned, rows, -1)) for s, owned in pieces], len(tensors))
@@ -44,11 +46,9 @@ def pooled(
         offsets=np.cumsum([0, *occupied.sum(axis=1)], dtype="<i8"),
         bins=np.broadcast_to(used, table.shape)[occupied].astype("<i2"),
         counts=table[occupied],
-        columns=columns,
+        columns=merged,
     )
-    ends = enumerate(zip(columns["min"], columns["max"], strict=True))
-    columns["median"] = np.array([bins.median(*whole.histogram(r), *end) for r, end in ends])
-    return whole
+    return columns.completed(whole)
 
 
 def _added(pieces: Sequence[tuple[Snapshot, Ints]], rows: int) -> tuple[Ints, Ints]:
@@ -64,15 +64,19 @@ def _added(pieces: Sequence[tuple[Snapshot, Ints]], rows: int) -> tuple[Ints, In
     return used, table[:-1]
 
 
-def _columns(column: dict[str, Any], row: Any, rows: int) -> dict[str, NDArray[Any]]:
+def _merged(kind: str, column: dict[str, Any], row: Any, rows: int) -> dict[str, NDArray[Any]]:
+    """The columns that do not follow from the histogram. `row` is each shard's tensor."""
+
     def over(operation: np.ufunc, values: Any, start: float = 0) -> Any:
         result = np.full(rows, start, values.dtype)
         operation.at(result, row, values)
         return result
 
-    whole = {name: over(np.add, column[name]) for name in ("numel", "zeros", "nans", "infs")}
-    whole["min"] = over(np.fmin, column["min"], np.nan)
-    whole["max"] = over(np.fmax, column["max"], np.nan)
+    whole = {}
+    for each in columns.SNAPSHOT_KINDS[kind].columns:
+        if each.merge is not None:
+            start = np.nan if each.merge.identity is None else each.merge.identity
+            whole[each.name] = over(each.merge, column[each.name], start)
     finite = whole["numel"] - whole["nans"] - whole["infs"]
     share = (column["numel"] - column["nans"] - column["infs"]) / finite[row]
     scale = np.maximum(-whole["min"], whole["max"])

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from autograd_watch import columns
 from autograd_watch.journal import format
 from autograd_watch.journal.checks import Consistency
 from autograd_watch.journal.format import JournalError
-from autograd_watch.records import Record
+from autograd_watch.records import Record, Snapshot
 
 _LANDMARKS = (b'["Step",', b'["Stream",', b'["End",')  # How those frames' bodies begin.
 _SEARCHED = 2 * format.SEGMENT_BYTES
@@ -54,7 +55,7 @@ class Reader:
                 self._number, self._passed, self._offset = number, self.position, 0
             for record in self._read_segment(path):
                 if self._consistency.admits(record):
-                    yield record
+                    yield columns.completed(record) if isinstance(record, Snapshot) else record
                 else:
                     self._note(f"{path.name} has records that do not fit their stream")
 

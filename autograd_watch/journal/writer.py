@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from autograd_watch.descriptors import Descriptor
 from autograd_watch.journal import format
 from autograd_watch.records import Record
 
@@ -27,7 +28,7 @@ class Writer:
 
     def __init__(self, journal: Path) -> None:
         self.journal = journal
-        self._file: int | None = None
+        self._file: Descriptor | None = None
         self._size = 0
         self.number = -1  # Of the latest segment.
 
@@ -36,18 +37,22 @@ class Writer:
         return self._file is None or self._size >= format.SEGMENT_BYTES
 
     def write(self, *records: Record) -> None:
-        data = b"".join(map(format.encode, records))
-        if self._size >= format.SEGMENT_BYTES:
+        self.append(b"".join(map(format.encode, records)))
+
+    def append(self, data: bytes) -> None:
+        """Whole frames."""
+        if self._size >= format.SEGMENT_BYTES or not (self._file and self._file.is_ours()):
             self.close()
         if self._file is None:
             existing = format.segments(self.journal)
             self.number = max(self.number, int(existing[-1].stem) if existing else -1) + 1
-            self._file = os.open(format.segment_path(self.journal, self.number), _CREATE, 0o666)
+            path = format.segment_path(self.journal, self.number)
+            self._file = Descriptor(os.open(path, _CREATE, 0o666))
             data = format.HEADER.pack(format.MAGIC, format.VERSION) + data
         self._size += len(data)
         try:
             while data:
-                data = data[os.write(self._file, data) :]
+                data = data[os.write(self._file.number, data) :]
         finally:
             if data:  # A full disk or Ctrl-C may have left half a frame.
                 self.close()
@@ -55,4 +60,4 @@ class Writer:
     def close(self) -> None:
         file, self._file, self._size = self._file, None, 0
         if file is not None:
-            os.close(file)
+            file.close()

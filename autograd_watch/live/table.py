@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from autograd_watch import records
+from autograd_watch.columns import row_names
 from autograd_watch.config import Config
 
 _FIGURES = ("mean", "std", "norm")
@@ -23,14 +24,14 @@ class Table:
         elif isinstance(record, records.Step):
             self._step = record
         elif isinstance(record, records.Snapshot) and self._step is not None:
-            if record.kind != "weight":
+            if record.kind in _TITLES:
                 self._shown = self._step
                 yield from self._lines(record.kind, dict(_rows(record)), self._step)
             elif self._shown is not self._step:  # No tensor had a gradient.
                 yield from self._lines("grad", {}, self._step)
 
     def _lines(self, kind: str, rows: dict[int, str], step: records.Step) -> Iterator[str]:
-        names = self._streams[step.stream].names_of(kind)
+        names = row_names(self._streams[step.stream], kind)
         if kind == "grad":
             for at, norm in enumerate(step.norms.tolist()):
                 absent = "no gradient" if norm == records.NO_GRADIENT else "frozen or not read"

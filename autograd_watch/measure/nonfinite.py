@@ -7,14 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autograd_watch.measure import values
+from autograd_watch.measure import tensors
 
 _SHOWN = 5
 _BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Spots:
+class NonFiniteElements:
+    """Where in a tensor its NaN and Inf lie, as a finding shows them."""
+
     value: str  # NaN, Inf or -Inf: the worst that is there.
     count: int
     shape: list[int]
@@ -24,8 +26,8 @@ class Spots:
 def extent(tensor: Tensor) -> tuple[float, float]:
     """The least and greatest value. Both are NaN if any value is."""
     least, most = math.inf, -math.inf
-    for block in values.blocks(tensor):
-        low, high = map(float, torch.aminmax(values.widened(block)))
+    for block in tensors.blocks(tensor):
+        low, high = map(float, torch.aminmax(tensors.widened(block)))
         if math.isnan(low):
             return low, low
         least, most = min(least, low), max(most, high)
@@ -42,11 +44,12 @@ def worst(tensor: Tensor) -> str | None:
     return "Inf" if most == math.inf else "-Inf" if least == -math.inf else None
 
 
-def spots(tensor: Tensor) -> Spots | None:
-    if (value := worst(tensor)) is None:
+def elements(tensor: Tensor) -> NonFiniteElements | None:
+    value = worst(tensor)
+    if value is None:
         return None
     tensor = tensor.coalesce() if tensor.is_sparse else tensor
-    held = values.stored(tensor)
+    held = tensors.stored(tensor)
     rows = held.reshape(1) if held.dim() == 0 else held
     count, passed = 0, 0
     places: list[int] = []
@@ -61,4 +64,4 @@ def spots(tensor: Tensor) -> Spots | None:
         indices = [[*tensor.indices()[:, entry].tolist(), *rest] for entry, *rest in indices]
     elif held is not tensor:
         indices = []
-    return Spots(value, count, list(tensor.shape), indices)
+    return NonFiniteElements(value, count, list(tensor.shape), indices)

@@ -7,33 +7,32 @@ would break a graph capture that is under way.
 import ctypes
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from autograd_watch.measure.pending import HostCopy
 
 UNSYNCED = ("cuda",)
 """Devices that we never wait for. Other accelerators may lack float64 or pinned memory."""
 
 _SMALLEST = 1024
 
-Receiver = Callable[[NDArray[Any]], object]
 
-
-def unsynced(tensor: Tensor) -> bool:
+def is_async(tensor: Tensor) -> bool:
     return ("cpu" if tensor.is_cpu else tensor.device.type) in UNSYNCED
 
 
-class _Landing:
-    """Pinned memory that is used again and again, and never freed.
+class PinnedBuffer:
+    """Host memory that is used again and again, and never freed. Its last element is the flag.
 
     Freeing it calls CUDA from a destructor. That aborts a forked child, such as a DataLoader's
     worker, and also a process whose device has failed.
     """
 
     def __init__(self, dtype: torch.dtype, size: int, pinned: bool) -> None:
+        self.kind = dtype, size, pinned
         with torch.inference_mode(False):
             whole = torch.empty(size + 1, dtype=dtype, device="cpu", pin_memory=pinned)
             self.values, self.flag = whole[:-1], whole[-1:]
@@ -41,75 +40,46 @@ class _Landing:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(whole))
 
 
-_vacant: dict[tuple[torch.dtype, int, bool], list[_Landing]] = defaultdict(list)
+_vacant: dict[tuple[torch.dtype, int, bool], list[PinnedBuffer]] = defaultdict(list)
 
 
-class Parcel:
-    def __init__(self, flat: Tensor) -> None:
-        self._size = flat.numel()
-        self._kind = flat.dtype, max(_SMALLEST, 1 << self._size.bit_length()) - 1, flat.is_cuda
-        vacant = _vacant[self._kind]
-        self._landing = landing = vacant.pop() if vacant else _Landing(*self._kind)
-        landing.array[-1] = 0
-        landing.values[: self._size].copy_(flat, non_blocking=True)
-        landing.flag.copy_(flat.new_ones(1), non_blocking=True)
+class Transfer:
+    """One step's results on their way, in one copy for each device and type."""
 
-    def arrived(self) -> bool:
-        return bool(self._landing.array[-1])
-
-    def take(self) -> NDArray[Any]:
-        """Once only, after it has arrived."""
-        landing = self._landing
-        del self._landing
-        values = landing.array[: self._size].copy()
-        _vacant[self._kind].append(landing)
-        return values
-
-
-class Post:
-    """Gathers results, so that each step makes one copy for each device and type."""
-
-    def __init__(self) -> None:
-        self._asked: list[tuple[Tensor, Receiver]] = []
-        self._places: list[tuple[int, slice, tuple[int, ...], Receiver]] = []
-        self.parcels: list[Parcel] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._asked or self._places)
-
-    def ask(self, tensor: Tensor, receiver: Receiver) -> None:
-        """`tensor` must be ours alone. Receivers are called in order, with numpy arrays."""
-        self._asked.append((tensor, receiver))
-
-    def take_over(self, other: "Post", then: Callable[[], object]) -> None:
-        """Carry what `other` was asked for, and call `then` once that has been received."""
-        *first, (tensor, receiver) = other._asked
-        self._asked += [*first, (tensor, lambda found: (receiver(found), then()))]
-        other._asked = []
-
-    def send(self) -> None:
-        groups: dict[object, list[Tensor]] = defaultdict(list)
-        sizes: dict[object, int] = defaultdict(int)
-        for tensor, receiver in self._asked:
-            key = tensor.device, tensor.dtype
-            groups[key].append(tensor.reshape(-1))
-            span = slice(sizes[key], sizes[key] + tensor.numel())
-            sizes[key] = span.stop
-            at = len(self.parcels) + list(groups).index(key)
-            self._places.append((at, span, tuple(tensor.shape), receiver))
-        self._asked = []
-        self.parcels += [Parcel(torch.cat(group)) for group in groups.values()]
+    def __init__(self, copies: Sequence[HostCopy]) -> None:
+        groups: dict[object, dict[HostCopy, Tensor]] = defaultdict(dict)
+        for copy in copies:
+            tensor, copy.tensor = copy.tensor, None
+            if tensor is not None:
+                groups[tensor.device, tensor.dtype][copy] = tensor
+        self._sent = [_send(group) for group in groups.values()]
 
     def arrived(self, wait: float = 0.0) -> bool:
+        """The only place that waits. It reads flags in host memory, and never calls the device."""
         deadline = time.monotonic() + wait
-        while not all(parcel.arrived() for parcel in self.parcels):
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.001)
+        for buffer, _ in self._sent:
+            while not buffer.array[-1]:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.001)
         return True
 
     def deliver(self) -> None:
-        contents = [parcel.take() for parcel in self.parcels]
-        places, self._places = self._places, []
-        for at, span, shape, receiver in places:
-            receiver(contents[at][span].reshape(shape))
+        """After it has arrived."""
+        while self._sent:
+            buffer, shapes = self._sent.pop()
+            start = 0
+            for copy, shape in shapes.items():
+                copy.array = buffer.array[start : start + shape.numel()].reshape(shape).copy()
+                start += shape.numel()
+            _vacant[buffer.kind].append(buffer)
+
+
+def _send(group: dict[HostCopy, Tensor]) -> tuple[PinnedBuffer, dict[HostCopy, torch.Size]]:
+    flat = torch.cat([tensor.reshape(-1) for tensor in group.values()])
+    kind = flat.dtype, max(_SMALLEST, 1 << len(flat).bit_length()) - 1, flat.is_cuda
+    buffer = _vacant[kind].pop() if _vacant[kind] else PinnedBuffer(*kind)
+    buffer.array[-1] = 0
+    buffer.values[: len(flat)].copy_(flat, non_blocking=True)
+    buffer.flag.copy_(flat.new_ones(1), non_blocking=True)
+    return buffer, {copy: tensor.shape for copy, tensor in group.items()}

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from autograd_watch.measure import values
+from autograd_watch.measure import tensors
 
 _FLAT = 0.01  # Of the range. Within this of either end, the slope is under 4% of its peak.
 
@@ -33,7 +33,7 @@ def saturated_share(output: Tensor, low: float, high: float) -> float:
     """Of the outputs of a function whose range is from `low` to `high`."""
     reach = (high - low) * (0.5 - _FLAT)
     flat = sum(
-        int(((values.widened(block) - (low + high) / 2).abs() > reach).sum())
-        for block in values.blocks(output)
+        int(((tensors.widened(block) - (low + high) / 2).abs() > reach).sum())
+        for block in tensors.blocks(output)
     )
     return flat / output.numel() if output.numel() else math.nan

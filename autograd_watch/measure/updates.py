@@ -8,46 +8,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autograd_watch.measure import values
-from autograd_watch.measure.norms import norms
+from autograd_watch.measure import tensors
 
 _BUDGET = 1 << 22  # Elements held across a step, over all tensors.
 _FEWEST, _MOST = 1 << 9, 1 << 16
 _MARGIN = 8
 _RUN = 16
 
+Update = tuple[float, float, float]
+"""One figure for each of `columns.UPDATE_COLUMNS`."""
+
 NO_UPDATE = math.nan, math.nan, math.nan
 
 
-def sample_size(tensors: int) -> int:
-    return max(_FEWEST, min(_MOST, _BUDGET // max(tensors, 1)))
+def sample_size(tensor_count: int) -> int:
+    return max(_FEWEST, min(_MOST, _BUDGET // max(tensor_count, 1)))
 
 
-class Sample:
-    """Some of a weight's values, to be compared with the same ones later."""
+class WeightSample:
+    """Some of a weight's values, which a backend compares with the same ones after the update."""
 
     def __init__(self, weight: Tensor, size: int) -> None:
         self._size = size
         self.before = _take(weight, size)
-        self._numel = values.stored(weight).numel()
+        self._numel = tensors.stored(weight).numel()
         self._parts = 1 + weight.is_complex()
 
     def after(self, weight: Tensor) -> Tensor | None:
         """A copy of those values as they are now, if there still are such."""
-        if not self._numel or values.stored(weight).numel() != self._numel:
+        if not self._numel or tensors.stored(weight).numel() != self._numel:
             return None
         return _take(weight, self._size).to(self.before.device)
 
-    def update(self, weight: Tensor) -> tuple[float, float, float]:
-        """One figure for each name in `records.WEIGHT_STATISTICS`. NaN where there is none."""
-        if (after := self.after(weight)) is None:
-            return NO_UPDATE
-        before = values.widened(self.before)
-        moved = values.widened(after).sub_(before)
-        count = np.count_nonzero(moved.cpu().numpy() != 0)
-        return self.figures([*norms([moved, before]), int(count)])
-
-    def figures(self, change: Sequence[float]) -> tuple[float, float, float]:
+    def figures(self, change: Sequence[float]) -> Update:
         """From the norm of the change, the norm before it, and how many values it changed."""
         moved, norm = (figure if math.isfinite(figure) else math.nan for figure in change[:2])
         held = self.before.numel()
@@ -55,17 +48,14 @@ class Sample:
         return whole, moved / norm if norm else math.nan, 1 - change[2] / held
 
 
-class Probe:
-    """The one element of a weight that its gradient would move furthest."""
+class UpdateDetector:
+    """Watches the one element of a weight that its gradient would move furthest."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, gradient: Tensor) -> None:
         self._at: tuple[int, ...] | None = None
-        gradient = weight.grad
-        if gradient is None or weight.layout != torch.strided:
-            return
         gradient = gradient.coalesce() if gradient.is_sparse else gradient
-        held = values.stored(gradient)
-        if not held.numel():
+        held = tensors.stored(gradient)
+        if weight.layout != torch.strided or not held.numel():
             return
         held = held.abs() if held.is_complex() else held
         ends = (np.unravel_index(int(end), held.shape) for end in (held.argmax(), held.argmin()))
@@ -90,17 +80,18 @@ class Probe:
 
 def _take(weight: Tensor, size: int) -> Tensor:
     """Up to `size` values, always from the same places, without drawing a random number."""
-    stored = values.stored(weight)
+    stored = tensors.stored(weight)
     count = stored.numel()
     if count <= size:
-        return values.real(stored.reshape(-1)).clone()
+        return tensors.real(stored.reshape(-1)).clone()
     # Runs of neighbours share a cache line. A stride that has no factor in common with the
     # element count cannot keep to a few columns.
     run = _RUN if size >= _RUN * _FEWEST else 1
     stride = -(-count // (size // run))
     while math.gcd(stride, count) != 1:
         stride += 1
-    if (stored := values.in_memory_order(stored)).is_contiguous():
-        return values.real(stored.view(-1).unfold(0, run, stride).clone().reshape(-1))
+    stored = tensors.in_memory_order(stored)
+    if stored.is_contiguous():
+        return tensors.real(stored.view(-1).unfold(0, run, stride).clone().reshape(-1))
     places = torch.arange(0, count, stride, device=stored.device)
-    return values.real(stored[torch.unravel_index(places, stored.shape)])
+    return tensors.real(stored[torch.unravel_index(places, stored.shape)])

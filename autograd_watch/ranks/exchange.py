@@ -31,7 +31,10 @@ class Exchange:
         self._leader: Leader | None = None
         self._following = False
         self._thread = threading.Thread(
-            target=errors.guarded, args=("ranks", self._run, [store]), name=__name__, daemon=True
+            target=errors.process.guard,
+            args=("ranks", self._run, [store]),
+            name=__name__,
+            daemon=True,
         )
         self._thread.start()
 
@@ -49,7 +52,7 @@ class Exchange:
         elif len(self._queue) < _MOST_QUEUED:
             self._queue.append((outlet, part))
         else:
-            errors.warn(
+            outlet.health.warn(
                 "ranks-behind",
                 f"rank {self._rank} has {_MOST_QUEUED:,} steps waiting for the process group's "
                 f"store. From step {part.step.step:,}, it leaves steps out until that answers.",
@@ -92,7 +95,9 @@ class Exchange:
             self._mailbox = None
             if not self._closing.is_set():
                 cause = errors.describe(error)
-                errors.warn("ranks-unreachable", f"rank {self._rank} has lost the others. {cause}")
+                errors.process.warn(
+                    "ranks-unreachable", f"rank {self._rank} has lost the others. {cause}"
+                )
 
     def _round(self) -> bool:
         """Whether there is to be another."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from autograd_watch import errors, records
+from autograd_watch import records
+from autograd_watch.errors import Health
 from autograd_watch.journal import merge
 from autograd_watch.journal.held import Held
 from autograd_watch.journal.parts import Part, Unpacker
@@ -16,6 +17,8 @@ from autograd_watch.ranks.gathering import Gathering, Slot
 
 class Outlet(Protocol):
     """A run's journal."""
+
+    health: Health
 
     def store(self, description: records.Stream, found: Sequence[records.Record]) -> None: ...
 
@@ -38,7 +41,7 @@ def write_alone(outlet: Outlet, part: Part) -> None:
     merger = merge.Merger()
     found = merger.merge([part], part.step.stream, part.step.step)
     for name, message in merger.take_notices():
-        errors.warn(name, message)
+        outlet.health.warn(name, message)
     outlet.store(part.description, found)
 
 
@@ -65,7 +68,7 @@ class Leader:
         if outlet not in self._held and (folder := outlet.folder()) is not None:
             self._held[outlet] = Held(folder)
         if outlet in self._held:
-            errors.guarded("journal", self._held[outlet].add, part)
+            outlet.health.guard("journal", self._held[outlet].add, part)
 
     def in_turn(self, action: Callable[[], object]) -> None:
         """Do this once our steps so far have been written."""
@@ -91,7 +94,9 @@ class Leader:
 
     def _write(self, now: float, ending: bool) -> None:
         for slot in self._gathering.due(now, ending=ending):
-            errors.guarded("merging", self._merge, slot)
+            concerned = self._outlets.get(slot, self._outlet)
+            if concerned is not None:
+                concerned.health.guard("merging", self._merge, slot)
             if (outlet := self._outlets.pop(slot, None)) is not None:
                 self._after_own(outlet, slot)
             self._latest = None if self._latest is slot else self._latest
@@ -107,11 +112,11 @@ class Leader:
         merger = self._mergers.setdefault(slot.model, merge.Merger())
         found = merger.merge(parts, home.description.stream, home.last)
         for name, message in merger.take_notices():
-            errors.warn(name, message)
+            home.outlet.health.warn(name, message)
         home.outlet.store(home.description, found)
 
     def _after_own(self, outlet: Outlet, slot: Slot) -> None:
-        if "merging" in errors.failed:
+        if "merging" in outlet.health.failed:
             write_alone(outlet, slot.parts[self._rank])
         held = self._held.get(outlet)
         if held is not None and held.merged() and outlet is not self._outlet:

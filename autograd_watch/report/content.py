@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autograd_watch.columns import SNAPSHOT_KINDS
 from autograd_watch.console import count
 from autograd_watch.diagnose.incidents import Incident
 from autograd_watch.findings import Finding
@@ -64,7 +65,6 @@ _RMS_HINT = (
     "The typical size of a gradient's elements. An odd row is a layer in trouble, "
     "and an odd column is a bad step."
 )
-_PANELS = {"grad": "Gradient", "weight": "Weight", "activation": "Activation"}
 
 
 def of_run(story: Story) -> Data:
@@ -127,6 +127,7 @@ def of_track(track: Track, incidents: Sequence[Incident], notices: dict[str, str
             kind = "activation" if name in ("output_rms", "dead") else "grad"
             rows = {"rows": "outputs" if kind == "activation" else "names", "atSnapshots": True}
             maps.append(heat_map(*words, track.grids[name].cells(track.positions(kind))) | rows)
+    panels = (panel(track, name, kind.title) for name, kind in SNAPSHOT_KINDS.items())
     return {
         "name": track.label,
         "about": [
@@ -147,7 +148,7 @@ def of_track(track: Track, incidents: Sequence[Incident], notices: dict[str, str
         "epochs": track.epochs,
         "maps": maps,
         "incidents": [_incident(track, incident) for incident in incidents if incident.steps],
-        "panels": [each for kind, label in _PANELS.items() if (each := panel(track, kind, label))],
+        "panels": list(filter(None, panels)),
         "thinned": thinned(track),
     }
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from autograd_watch import records
+from autograd_watch.columns import SNAPSHOT_KINDS, row_names
 from autograd_watch.config import Config
 from autograd_watch.diagnose.spikes import Spikes
 from autograd_watch.records import NO_GRADIENT, NOT_READ, Floats
@@ -50,8 +51,10 @@ class Track:
     def describe(self, description: records.Stream) -> None:
         self.description = description
         self._shown = {
-            kind: np.array([self.options.shows(name) for name in description.names_of(kind)], bool)
-            for kind in ("grad", "activation")
+            kind: np.array(
+                [self.options.shows(name) for name in row_names(description, kind)], bool
+            )
+            for kind in SNAPSHOT_KINDS
         }
         sizes = [
             math.prod(shape) * (2 if dtype.startswith("complex") else 1)
@@ -73,11 +76,10 @@ class Track:
 
     def positions(self, kind: str = "grad") -> list[int]:
         """Of the tensors that `include` and `exclude` let through."""
-        shown = self._shown["activation" if kind == "activation" else "grad"]
-        return [int(at) for at in np.flatnonzero(shown)]
+        return [int(at) for at in np.flatnonzero(self._shown[kind])]
 
     def names(self, kind: str = "grad") -> list[str]:
-        names = self.description.names_of(kind)
+        names = row_names(self.description, kind)
         return [names[at] for at in self.positions(kind)]
 
     def rms_of(self, step: records.Step) -> Floats:
@@ -111,7 +113,7 @@ class Track:
             self.epochs, self._epoch_stride = self.epochs[::2], 2 * self._epoch_stride
 
     def snapshot(self, snapshot: records.Snapshot) -> None:
-        shown = self._shown["activation" if snapshot.kind == "activation" else "grad"]
+        shown = self._shown[snapshot.kind]
         if snapshot.tensors.max(initial=-1) >= len(shown):  # Its description was lost.
             return
         step = self._latest if self._latest and self._latest.step == snapshot.step else None
@@ -139,7 +141,9 @@ def _mapped(snapshot: records.Snapshot) -> dict[str, Floats]:
         return {"zeros": column["zeros"] / numel}
     if snapshot.kind == "weight":
         return {"update_ratio": column.get("update_ratio", absent), "weight_norm": column["norm"]}
-    return {"output_rms": column["norm"] / np.sqrt(numel), "dead": column.get("dead", absent)}
+    if snapshot.kind == "activation":
+        return {"output_rms": column["norm"] / np.sqrt(numel), "dead": column.get("dead", absent)}
+    return {}
 
 
 class Digest:
@@ -177,7 +181,7 @@ class Digest:
                 track.step(record)
             elif isinstance(record, records.Epoch):
                 track.epoch(record)
-            elif record.kind in ("grad", "weight", "activation"):
+            elif record.kind in SNAPSHOT_KINDS:
                 track.snapshot(record)
 
     def track(self, journal: str, stream: str) -> Track | None:

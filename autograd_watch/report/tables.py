@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TextIO
 
 from autograd_watch import records
+from autograd_watch.columns import SNAPSHOT_KINDS, row_names
 from autograd_watch.config import Config
 from autograd_watch.diagnose.incidents import Incident
 from autograd_watch.report.story import replay
@@ -15,11 +16,6 @@ Row = Sequence[object]
 STEP_COLUMNS = (
     "stream step loss grad_norm lr skipped finite grad_norm_clipped loss_scale caveat time".split()
 )
-STATISTICS = {
-    "grad": [*records.STATISTICS],
-    "weight": [*records.STATISTICS, *records.WEIGHT_STATISTICS],
-    "activation": [*records.STATISTICS, *records.ACTIVATION_STATISTICS],
-}
 
 
 def write(file: TextIO, rows: Iterable[Row]) -> None:
@@ -45,7 +41,8 @@ def of_run(table: str, run: Iterable[records.Record]) -> Iterator[Row]:
                 (each.stream, each.step, each.epoch, *pair) for pair in each.metrics.items()
             )
     else:
-        yield "stream", "step", "name", *STATISTICS.get(table, ["norm"])
+        kind = SNAPSHOT_KINDS.get(table)
+        yield "stream", "step", "name", *(kind.column_names if kind else ["norm"])
         yield from _by_tensor(table, run)
 
 
@@ -56,17 +53,17 @@ def _by_tensor(table: str, run: Iterable[records.Record]) -> Iterator[Row]:
         if isinstance(record, records.Start):
             options = Config.from_record(record.options)
         elif isinstance(record, records.Stream):
-            names = enumerate(record.names_of(table))
+            names = enumerate(row_names(record, table))
             shown[record.stream] = {at: name for at, name in names if options.shows(name)}
         elif isinstance(record, records.Step) and table == "norms":
             for at, norm in enumerate(record.norms.tolist()):
                 if at in shown.get(record.stream, ()) and not norm < 0:
                     yield record.stream, record.step, shown[record.stream][at], norm
         elif isinstance(record, records.Snapshot) and record.kind == table:
-            columns = [record.columns.get(name) for name in STATISTICS[table]]
+            columns = [record.columns[name] for name in SNAPSHOT_KINDS[table].column_names]
             for row, at in enumerate(record.tensors.tolist()):
                 if at in shown.get(record.stream, ()):
-                    figures = (None if c is None else c[row].item() for c in columns)
+                    figures = (column[row].item() for column in columns)
                     yield record.stream, record.step, shown[record.stream][at], *figures
 
 

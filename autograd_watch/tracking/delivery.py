@@ -12,6 +12,7 @@ from mlflow.entities import Metric, Param, Run
 from mlflow.tracking import MlflowClient
 
 from autograd_watch import records
+from autograd_watch.errors import Health
 from autograd_watch.journal import held
 from autograd_watch.journal.reader import Reader
 from autograd_watch.journal.writer import Writer
@@ -76,7 +77,8 @@ class Delivery:
         self._start, self._target = start_of(journal)
         self._reader = Reader(journal)
         self._series = Series(self._start)
-        self._verdict = Verdict(self._start)
+        self.health = Health()
+        self._verdict = Verdict(self._start, self.health)
         self._views = Views(self._start, self._verdict, listener.progress, listener.warning)
         self._receipt = _Receipt.read(journal, redact_uri(tracking_uri))
         self._artifacts = Artifacts(journal, self._receipt.segments)

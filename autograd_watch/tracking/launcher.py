@@ -4,7 +4,6 @@ They exchange lines of JSON over pipes. Tracking URIs travel that way because th
 credentials, and the end of the pipe tells the uploader that the training process has died.
 """
 
-import contextlib
 import json
 import os
 import subprocess
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from autograd_watch import config, errors
+from autograd_watch.descriptors import Descriptor
 
 Event = dict[str, Any]
 
@@ -37,9 +37,11 @@ _ENVIRONMENT = QUIET_MLFLOW | {
     "PYTHONINSPECT": "",
 }
 # The working folder is taken off the path, so that a user's own `mlflow.py` is not imported.
+# It forks and lets its first process end, or a script that waits for all its children would hang.
 _PROGRAM = (
-    "import sys; sys.path[:] = [p for p in sys.path if p] + sys.argv[1:]; "
-    "from autograd_watch.tracking.uploader import main; main()"
+    "import os, sys; hasattr(os, 'fork') and os.fork() and os._exit(0); "
+    "sys.path[:] = [p for p in sys.path if p] + sys.argv[2:]; "
+    "from autograd_watch.tracking.uploader import main; main(int(sys.argv[1]))"
 )
 _START_UP_SECONDS = 120.0
 _LEAST_WAIT = 9.0
@@ -55,12 +57,21 @@ class Uploader:
         self._close: Event | None = None
         self._closing = threading.Event()
         self._lock = threading.Lock()
-        self._files: list[int] = []
+        self._files: list[Descriptor] = []
+        self.pid: int | None = None
         self._start()
         self._listener = threading.Thread(
-            target=errors.guarded, args=("uploader", self._supervise), name=__name__, daemon=True
+            target=errors.process.guard,
+            args=("uploader", self._supervise),
+            name=__name__,
+            daemon=True,
         )
         self._listener.start()
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the script has closed our pipes. The process then finishes its journals alone."""
+        return not all(descriptor.is_ours() for descriptor in list(self._files))
 
     def follow(self, journal: Path, tracking_uri: str) -> None:
         with self._lock:
@@ -79,6 +90,8 @@ class Uploader:
                 self._send(self._close)
             self._closing.set()
             while self._listener.is_alive() and time.monotonic() < max(least, self._deadline):
+                if self.cut_off:
+                    break
                 self._listener.join(0.02)
         finally:
             self._following.clear()
@@ -88,21 +101,20 @@ class Uploader:
 
     def abandon(self) -> None:
         while self._files:
-            os.close(self._files.pop())
-        if self._process.returncode is None:
-            self._process.returncode = 0  # Or Popen would warn that it is still running.
+            self._files.pop().close()
 
     def _start(self) -> None:
         self._deadline = time.monotonic() + _START_UP_SECONDS
         # We keep the reading end open too, so that writing can never raise SIGPIPE.
-        their_input, self._commands = os.pipe()
-        self._events, their_output = os.pipe()
-        self._files = [their_input, self._commands, self._events]
+        their_input, commands = os.pipe()
+        events, their_output = os.pipe()
+        self._commands, self._events = Descriptor(commands), Descriptor(events)
+        self._files = [Descriptor(their_input), self._commands, self._events]
         paths = [str(Path(__file__).parents[2]), *filter(None, sys.path[1:])]
         try:
             with self._log.open("ab") as stderr:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-c", _PROGRAM, *map(str, paths)],
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _PROGRAM, str(os.getpid()), *map(str, paths)],
                     stdin=their_input,
                     stdout=their_output,
                     stderr=stderr,
@@ -112,26 +124,26 @@ class Uploader:
                 )
         finally:
             os.close(their_output)
+        if hasattr(os, "fork"):
+            process.wait()
+        else:
+            process.returncode = 0  # Or Popen would warn that it is still running.
 
     def _send(self, command: Event) -> None:
-        if self._files:
-            os.write(self._commands, json.dumps(command).encode() + b"\n")
+        if self._files and not self.cut_off:
+            os.write(self._commands.number, json.dumps(command).encode() + b"\n")
 
     def _supervise(self) -> None:
         pause = _FIRST_PAUSE
         while True:
             last_chance = self._closing.is_set() and pause > _FIRST_PAUSE
             ended = self._listen()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            if (ended and self._closing.is_set()) or last_chance:
+            if (ended and self._closing.is_set()) or last_chance or self.cut_off:
                 return
             with self._lock:
                 self.abandon()
-            errors.warn(
-                "uploader-stopped",
-                f"the uploader has stopped, and is started again. Its log is {self._log}.",
-            )
+            message = f"the uploader has stopped, and is started again. Its log is {self._log}."
+            self._hear({"event": "warning", "name": "uploader-stopped", "message": message})
             self._closing.wait(pause)
             pause = min(4 * pause, _LONGEST_PAUSE)
             with self._lock:
@@ -147,12 +159,14 @@ class Uploader:
         """Until it goes. Says whether it went of its own accord."""
         # Unbuffered: a daemon thread that holds a buffer's lock aborts Python at exit.
         rest, events = b"", self._events
-        while data := os.read(events, 1 << 16):
+        while events.is_ours() and (data := os.read(events.number, 1 << 16)):
             *lines, rest = (rest + data).split(b"\n")
             # Start-up code such as sitecustomize can print before the uploader begins.
             for event in (json.loads(line) for line in lines if line.startswith(b'{"event"')):
                 if event["event"] == "ended":
                     return True
+                if event["event"] == "started":
+                    self.pid = event["pid"]
                 if event["event"] == "progress":
                     self._deadline = time.monotonic() + event["patience"]
                 self._hear(event)

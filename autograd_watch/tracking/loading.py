@@ -72,7 +72,7 @@ def stream(journals: Sequence[Path]) -> Iterator[Record]:
             yield last
         if reader.damage:
             message = f"records are missing from {journal.name}: {'; '.join(reader.damage)}"
-            errors.warn("journal-damaged", message)
+            errors.process.warn("journal-damaged", message)
             yield Notice("journal-damaged", message)
             if isinstance(last, End):
                 yield last

@@ -1,6 +1,5 @@
 """`autograd-watch sync`: delivers journals that their own uploader did not."""
 
-import contextlib
 import logging
 import os
 import platform
@@ -19,9 +18,10 @@ from autograd_watch.journal.reader import find
 from autograd_watch.redact import redact_uri
 from autograd_watch.tracking import destination
 from autograd_watch.tracking.launcher import QUIET_MLFLOW
+from autograd_watch.tracking.processes import is_running
 
 _PAUSES = (0.5, 2.0)  # Before each further try, for a server that is busy.
-_STILL_SECONDS, _CLOCK_SLACK = 3600, 30
+_STILL_SECONDS = 3600
 
 
 def sync(paths: Sequence[Path], tracking_uri: str | None) -> bool:
@@ -35,7 +35,7 @@ def sync(paths: Sequence[Path], tracking_uri: str | None) -> bool:
     delivered = True
     for journal in journals:
         if (error := errors.attempt(partial(_deliver, journal, tracking_uri))) is not None:
-            console.say(f"error: {journal} was not delivered. {errors.describe(error)}")
+            console.say(f"error: {journal} was not delivered whole. {errors.describe(error)}")
             delivered = False
     return delivered
 
@@ -65,6 +65,8 @@ def _deliver(journal: Path, chosen: str | None) -> None:
                 pauses = list(_PAUSES)
     state = "" if delivery.done else ", which has not ended,"
     console.say(f"{journal}{state} is in {listener.where}")
+    if "diagnosis" in delivery.health.failed:
+        raise UserError(f"It has no verdict: {delivery.health.notices['diagnosis-failed']}")
 
 
 def _store(start: records.Start, target: records.Destination, chosen: str | None) -> str:
@@ -87,20 +89,7 @@ def _writer_gone(start: records.Start, journal: Path) -> bool:
     if start.host != platform.node() or os.name != "posix":
         written = max(segment.stat().st_mtime for segment in segments(journal))
         return time.time() - written > _STILL_SECONDS
-    try:
-        os.kill(start.pid, 0)  # Signal 0 is never sent. It only asks if the process exists.
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return _born(start.pid) > start.time + _CLOCK_SLACK  # A restarted container uses it again.
-
-
-def _born(pid: int) -> float:
-    """When that process began, where Linux tells; otherwise 0."""
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        ticks = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19])
-        uptime = float(Path("/proc/uptime").read_text().split()[0])
-        return time.time() - uptime + ticks / os.sysconf("SC_CLK_TCK")
-    return 0.0
+    return not is_running(start.pid, since=start.time)
 
 
 class _Listener:
@@ -115,4 +104,4 @@ class _Listener:
         self.where = where
 
     def warning(self, name: str, message: str) -> None:
-        errors.warn(name, message)
+        errors.process.warn(name, message)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from autograd_watch import errors
 from autograd_watch.redact import redact, redact_uri
+from autograd_watch.tracking.processes import is_running
 
 if TYPE_CHECKING:
     from autograd_watch.tracking.delivery import Delivery
@@ -27,14 +28,16 @@ _RETRY_WHILE_AWAITED, _RETRY_ALONE = 3.0, 60.0
 _PATIENCE_FIRST, _PATIENCE_REMOTE, _PATIENCE_EMBEDDED = 5.0, 8.0, 60.0
 
 
-def main() -> None:
+def main(trainer: int) -> None:
+    """`trainer` is the id of the training process."""
     gc.disable()  # Until MLflow has loaded. A short run's exit waits for that.
     events = os.dup(1)
     os.dup2(2, 1)  # Whatever a library prints belongs in the log.
     os.write(events, b"\n")
     commands: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=_read_commands, args=(commands,), daemon=True).start()
+    threading.Thread(target=_read_commands, args=(commands, trainer), daemon=True).start()
     loop = _Loop(events, commands)
+    loop.tell("started", pid=os.getpid())
     if (error := errors.attempt(loop.run)) is not None:
         loop.complain("uploader-failed", "the uploader failed.", error)
     with contextlib.suppress(OSError):
@@ -43,9 +46,13 @@ def main() -> None:
     os._exit(0)  # The user is waiting, and unloading MLflow takes half a second.
 
 
-def _read_commands(commands: "queue.SimpleQueue[dict[str, Any]]") -> None:
+def _read_commands(commands: "queue.SimpleQueue[dict[str, Any]]", trainer: int) -> None:
+    began = time.time()
     for line in sys.stdin.buffer:
         commands.put(json.loads(line))
+    # A script that has only closed its descriptors goes on training, and we go on delivering.
+    while os.name == "posix" and is_running(trainer, since=began):
+        time.sleep(_POLL_SECONDS / 10)
     commands.put({"orphaned": True})
 
 
@@ -142,7 +149,7 @@ class _Listener:
         self._loop.tell("run", journal=self.journal, run_id=run_id, url=url, where=where)
 
     def warning(self, name: str, message: str) -> None:
-        self._loop.tell("warning", name=name, message=message)
+        self._loop.tell("warning", name=name, message=message, journal=self.journal)
 
 
 class _Job:

@@ -7,9 +7,10 @@ from pathlib import Path
 from mlflow.entities import RunTag
 from mlflow.tracking import MlflowClient
 
-from autograd_watch import errors, findings, records
+from autograd_watch import findings, records
 from autograd_watch.config import Config
 from autograd_watch.diagnose.incidents import Incidents
+from autograd_watch.errors import Health
 from autograd_watch.findings import Finding
 from autograd_watch.report import tables
 from autograd_watch.tracking import description
@@ -19,7 +20,8 @@ _HEALTH, _CODES = "watch.health", "watch.findings"
 
 
 class Verdict:
-    def __init__(self, start: records.Start) -> None:
+    def __init__(self, start: records.Start, health: Health) -> None:
+        self.health = health  # That of this delivery.
         self.incidents = Incidents()
         self.urgent = True  # Counts wait for the next refresh of the artifacts. News does not.
         self._start = start
@@ -28,14 +30,14 @@ class Verdict:
         self._steps_sent: dict[int, int] = {}
 
     def add(self, record: records.Record) -> None:
-        self.urgent |= bool(errors.guarded("diagnosis", self.incidents.add, record))
+        self.urgent |= bool(self.health.guard("diagnosis", self.incidents.add, record))
 
     def findings(self) -> list[Finding]:
-        own = errors.guarded("diagnosis", self.incidents.diagnosis.findings) or []
+        own = self.health.guard("diagnosis", self.incidents.diagnosis.findings) or []
         return findings.in_order([*(self._others or []), *own])
 
     def send(self, client: MlflowClient, run_id: str) -> None:
-        if "diagnosis" in errors.failed:  # No verdict is better than a false "ok".
+        if "diagnosis" in self.health.failed:  # No verdict is better than a false "ok".
             self._describe(client, run_id, None)
             return
         with tempfile.TemporaryDirectory() as scratch:

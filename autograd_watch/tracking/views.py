@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from mlflow.tracking import MlflowClient
 
-from autograd_watch import errors, records
+from autograd_watch import records
 from autograd_watch.config import Config
 from autograd_watch.report import card, page
 from autograd_watch.report.digest import Digest
@@ -41,6 +41,7 @@ class Views:
         warning: Callable[[str, str], None],
     ) -> None:
         self._start, self._verdict = start, verdict
+        self._health = verdict.health
         self._progress, self._warning = progress, warning
         self._digest = Digest()
         self._format = Config.from_record(start.options).plots
@@ -50,9 +51,9 @@ class Views:
         self._has_card = False
 
     def add(self, record: records.Record) -> None:
-        errors.guarded("report", self._digest.add, record)
+        self._health.guard("report", self._digest.add, record)
         if self._format is not None:
-            errors.guarded("plots", self._sheets.add, record)
+            self._health.guard("plots", self._sheets.add, record)
 
     def send(self, client: MlflowClient, run_id: str) -> None:
         def upload(paths: Sequence[Path] | None, folder: str) -> None:
@@ -62,11 +63,11 @@ class Views:
 
         if self._resumed is None:
             self._look_for_other_parts(client, run_id)
-        found = None if "diagnosis" in errors.failed else self._verdict.findings()
+        found = None if "diagnosis" in self._health.failed else self._verdict.findings()
         story = Story(self._digest, found, self._verdict.incidents.found)
         with tempfile.TemporaryDirectory() as scratch:
             upload(self._drawn("report", _report, story, Path(scratch)), ARTIFACTS)
-            if "report" not in errors.failed:
+            if "report" not in self._health.failed:
                 upload(images := self._drawn("card", _card, story, Path(scratch)), "images")
                 if images and not self._has_card:
                     client.set_tag(run_id, "mlflow.loggedImages", "True")
@@ -88,9 +89,9 @@ class Views:
             )
 
     def _drawn(self, part: str, draw: Callable[..., T], *arguments: Any) -> T | None:
-        drawn = errors.guarded(part, draw, *arguments)
-        if part in errors.failed:
-            self._warning(f"{part}-failed", errors.notices[f"{part}-failed"])
+        drawn = self._health.guard(part, draw, *arguments)
+        if part in self._health.failed:
+            self._warning(f"{part}-failed", self._health.notices[f"{part}-failed"])
         return drawn
 
     def _unplotted(self) -> list[list[Sheet]]:

@@ -18,7 +18,7 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1"}
 import numpy as np
 
 from autograd_watch import bins, records
-from autograd_watch.capture import schedule
+from autograd_watch.capture.run import schedule
 from autograd_watch.diagnose.incidents import Incidents
 from autograd_watch.report import card, page
 from autograd_watch.report.digest import Digest

@@ -57,7 +57,7 @@ def long_run(tensors, steps):
     for done in range(1, steps + 1):
         step()
         if done % (steps // 5) == 0:
-            uploader = session._session._sinks._uploader._process.pid
+            uploader = session._session._sinks._uploader.pid
             own, theirs = resident_mib(os.getpid()), resident_mib(uploader)
             print(f"  step {done:,}: trainer {own} MiB, uploader {theirs} MiB", flush=True)
     ended = time.monotonic()

@@ -18,37 +18,40 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from autograd_watch import errors
-from autograd_watch.capture import backlog
-from autograd_watch.capture.reading import Reading
+from autograd_watch.capture.run import recorder
 from autograd_watch.journal.reader import Reader, find
-from autograd_watch.measure import on_device, transit
+from autograd_watch.measure import transit
+from autograd_watch.measure.backends import Backends, cuda_sort
+from autograd_watch.measure.pending import Pending, copies_of
+from autograd_watch.measure.updates import WeightSample
 from autograd_watch.records import Step
 from tests.support.models import Net, samples
 from tests.support.processes import eventually
 from tests.support.truth import Truth
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-LANDING = transit._Landing.__init__.__code__
+PINNING = transit.PinnedBuffer.__init__.__code__
 READS = ("item", "tolist", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__")
+
+
+def arrives_late(transfer, wait=0.0):
+    transfer.asked = getattr(transfer, "asked", 0) + 1
+    return wait or transfer.asked > 3
 
 
 class StandIn:
     def __init__(self, monkeypatch):
         self.name, self._strict = "cpu", False
         monkeypatch.setattr(transit, "UNSYNCED", ("cpu",))
-        monkeypatch.setattr(transit.Parcel, "arrived", lambda parcel: self._arrived(parcel))
+        monkeypatch.setattr(transit.Transfer, "arrived", arrives_late)
         for name in READS:
             monkeypatch.setattr(Tensor, name, self._checked(getattr(Tensor, name)))
-
-    def _arrived(self, parcel):
-        parcel.asked = getattr(parcel, "asked", 0) + 1
-        return parcel.asked > 3
 
     def _checked(self, read):
         def checked(*args, **kwargs):
             caller = sys._getframe(1)
             ours = caller.f_globals["__name__"].startswith("autograd_watch")
-            ours &= caller.f_code is not LANDING  # The host's memory.
+            ours &= caller.f_code is not PINNING  # The host's memory.
             assert not (ours and self._strict), f"{read.__name__} would wait for the device"
             return read(*args, **kwargs)
 
@@ -142,7 +145,9 @@ def test_bfloat16_under_deterministic_algorithms(watch, device, monkeypatch):
 
 def test_a_fused_optimizers_skipped_step_is_counted(watch, device):
     def overflowing(model, step):
-        return loss_of(model, step) * (1e38 if step == 2 else 1)
+        loss = loss_of(model, step)
+        loss.register_hook(lambda gradient: gradient * (1e38 if step == 2 else 1))
+        return loss
 
     train(device, 5, scale=1024, fused=True, loss_of=overflowing)
     recording = watch.recording()
@@ -201,15 +206,15 @@ def test_the_last_steps_are_written_while_training_pauses(watch, device):
 
 def test_the_memory_that_results_land_in_is_used_again_and_never_freed(watch, monkeypatch):
     """Freeing pinned memory would abort a forked child."""
-    made, build = [], transit._Landing.__init__
+    made, build = [], transit.PinnedBuffer.__init__
 
     def noted(landing, *arguments):
         build(landing, *arguments)
         made.append(weakref.ref(landing.values._base))
 
-    monkeypatch.setattr(transit._Landing, "__init__", noted)
+    monkeypatch.setattr(transit.PinnedBuffer, "__init__", noted)
     device = StandIn(monkeypatch)
-    monkeypatch.setattr(transit.Parcel, "arrived", lambda parcel: True)
+    monkeypatch.setattr(transit.Transfer, "arrived", lambda *_: True)
     transit._vacant.clear()
     train(device, 60)
     watch.recordings()
@@ -220,20 +225,21 @@ def test_the_memory_that_results_land_in_is_used_again_and_never_freed(watch, mo
 
 
 def test_a_device_that_hangs_does_not_hold_up_the_exit(watch, monkeypatch):
-    train(device := StandIn(monkeypatch), 2)
-    watch.options()
-    monkeypatch.setattr(transit.Parcel, "arrived", lambda parcel: False)
-    monkeypatch.setattr(backlog, "_LONGEST_WAIT", 0.01)
-    train(device, 2)
-    watch.recordings()
-    assert "device-silent" in errors.notices
+    device, model = StandIn(monkeypatch), Net()
+    train(device, 8, model=model)
+    monkeypatch.setattr(transit.Transfer, "arrived", lambda *_: False)
+    monkeypatch.setattr(recorder, "_LONGEST_WAIT", 0.01)
+    train(device, 2, model=model)
+    recording = watch.recordings()[-1]
+    assert "device-silent" in errors.said
+    assert [f.code for f in recording.findings] == ["record-incomplete"]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="indexing its fake tensors needs a driver")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_on_fake_cuda_tensors_where_any_wait_raises(dtype, monkeypatch):
     monkeypatch.setattr(
-        on_device, "_edges_on", lambda to: torch.empty(len(on_device._EDGES), device=to)
+        cuda_sort, "_edges_on", lambda to: torch.empty(len(cuda_sort._EDGES), device=to)
     )
     with FakeTensorMode(), torch.no_grad():
         empty = partial(torch.empty, device="cuda", dtype=dtype)
@@ -242,14 +248,17 @@ def test_on_fake_cuda_tensors_where_any_wait_raises(dtype, monkeypatch):
             weight.grad = empty(weight.shape)
         with pytest.raises(RuntimeError):
             weights[0].sum().item()
-        reading = Reading(transit.Post())
-        grads = {id(weight): weight.grad for weight in weights}
-        own = {id(weight): weight for weight in weights}
-        reading.put("loss", empty(()))
-        reading._ask_for_norms(grads, empty(()))
-        reading._describe(reading.gradients, grads, empty(()))
-        reading._describe(reading.weights, own, 1.0)
-        reading._sample(own, 4)
-        reading._ask_for_updates(reading.samples, own)
-    assert reading.norms.keys() == reading.gradients.keys() == reading.weights.keys() == own.keys()
-    assert {tensor.device.type for tensor, _ in reading.post._asked} == {"cuda"}
+        backend = Backends("auto", must_wait=False).for_weight(weights[0])
+        grads = [weight.grad for weight in weights]
+        figures = [
+            backend.fetch(empty(())),
+            backend.norms(grads, empty(())),
+            backend.describe(grads, empty(())),
+            backend.describe(weights, 1.0),
+            backend.updates([(WeightSample(weight, 4096), weight) for weight in weights]),
+        ]
+    assert {copy.tensor.device.type for copy in copies_of(figures)} == {"cuda"}
+    for figure in figures:
+        assert isinstance(figure, Pending)
+        with pytest.raises(LookupError, match="not arrived"):
+            figure.result()

@@ -137,4 +137,6 @@ def test_an_update_through_master_copies_is_counted_once(watch):
         optimizer.step()
         for master, p in zip(masters, model.parameters(), strict=True):
             p.data.copy_(master)
-    assert watch.recording().steps().caveat.tolist() == ["no-loss"] * 3
+    steps = watch.recording().steps()
+    assert steps.caveat.tolist() == [None] * 3
+    assert steps.loss.notna().all()

@@ -11,7 +11,7 @@ from torch.optim import LBFGS, SGD, AdamW
 
 import autograd_watch
 from autograd_watch import NonFiniteError, errors
-from autograd_watch.capture.watcher import Watcher
+from autograd_watch.capture.step.tracker import OptimizerTracker
 from tests.support.models import Net, batches, loss_of, sgd, train
 from tests.support.processes import FASTAI_1, ROOT, python, script
 
@@ -164,10 +164,10 @@ def test_an_overflow_is_left_to_the_scaler_but_a_bad_loss_raises(watch, fused):
 
 
 def test_the_guards_outlast_a_failure_in_recording(watch, monkeypatch):
-    monkeypatch.setattr(Watcher, "begin_step", None)
+    monkeypatch.setattr(OptimizerTracker, "_open", None)
     watch.options(on_nonfinite="skip")
     found, _ = with_a_bad_batch(AdamW, range(4), BAD["nonfinite-backward"])
-    assert list(errors.failed) == ["steps"]
+    assert list(autograd_watch.status().errors) == ["steps"]
     assert found == with_a_bad_batch(AdamW, [0, 1, 3], None)[0]
     errors.reset()
 

@@ -9,11 +9,13 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from autograd_watch.capture.origins import saved
+from autograd_watch import torch_compat
 from tests.support.models import Net, loss_of, samples, sgd, train
 
 AT = 21
-traceable = pytest.mark.skipif(not saved.AVAILABLE, reason="this torch hides its saved tensors")
+traceable = pytest.mark.skipif(
+    not torch_compat.SHOWS_SAVED_TENSORS, reason="this torch hides its saved tensors"
+)
 
 
 class Broken(Net):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from autograd_watch.capture import heap
+from autograd_watch.capture.params import heap
 from tests.support.models import Net, loss_of, samples, sgd, train
 from tests.support.truth import Truth
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autograd_watch.capture.origins import saved
+from autograd_watch import torch_compat
 from autograd_watch.findings import CODES
 from tests.benchmarks.scorecard.faults import FAULTS
 from tests.benchmarks.scorecard.healthy import HEALTHY
@@ -19,14 +19,16 @@ LOOK_ALIKES = {
 
 @pytest.mark.parametrize("case", [*ONE_EACH.values(), *LOOK_ALIKES.values()], ids=str)
 def test_case(case):
-    if case.code in ("nonfinite-input", "nonfinite-forward") and not saved.AVAILABLE:
+    if (
+        case.code in ("nonfinite-input", "nonfinite-forward")
+        and not torch_compat.SHOWS_SAVED_TENSORS
+    ):
         pytest.skip("this torch hides its saved tensors")
     problem, findings = case.mark(seed=7)
     assert problem is None, findings
 
 
 def test_every_code_is_planted_and_documented():
-    codes = set(CODES) - {"replica-drift"}
-    assert set(ONE_EACH) == codes
+    assert set(ONE_EACH) == set(CODES) - {"replica-drift", "record-incomplete"}
     manual = (ROOT / "docs/findings.md").read_text()
-    assert not [code for code in codes if f"`{code}`" not in manual]
+    assert not [code for code in CODES if f"`{code}`" not in manual]

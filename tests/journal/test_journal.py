@@ -103,7 +103,7 @@ def test_damage_is_reported_and_reading_goes_on_after_it(segment, byte):
     data[data.index(b'["Step",{"stream":"Net","step":2') - format.FRAME.size + byte] ^= 0x41
     segment.write_bytes(data)
     assert autograd_watch.load(segment).steps().step.tolist() == [0, 1, 3, 4, 5]
-    assert "damaged from byte" in errors.notices["journal-damaged"]
+    assert "damaged from byte" in errors.said["journal-damaged"]
 
 
 def test_segments_roll_over_and_read_as_one(watch, monkeypatch):

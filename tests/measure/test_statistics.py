@@ -11,13 +11,13 @@ from hypothesis.extra.numpy import arrays
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autograd_watch import bins
-from autograd_watch.measure import fast, on_device, scan, values
-from autograd_watch.measure import norms as norms_module
-from autograd_watch.measure import statistics as statistics_module
-from autograd_watch.measure.norms import norms
-from autograd_watch.measure.statistics import statistics
-from autograd_watch.measure.transit import Post
-from autograd_watch.measure.updates import Sample, sample_size
+from autograd_watch.measure import tensors as tensors_module
+from autograd_watch.measure import transit
+from autograd_watch.measure.backends import cpu, cpu_scan, cpu_stats, cuda, generic
+from autograd_watch.measure.backends.cpu import Cpu, norms
+from autograd_watch.measure.pending import copies_of, known
+from autograd_watch.measure.tensors import FLOAT32_OR_NARROWER
+from autograd_watch.measure.updates import WeightSample, sample_size
 from tests.support import truth
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -33,27 +33,32 @@ LAYOUTS = {
 }
 
 
-def scanned(tensor, divisor, scan=scan.scan):
+def statistics(tensor, divisor=1.0):
+    return cpu_stats.describe(tensor, divisor, cpu_scan.scan)
+
+
+def scanned(tensor, divisor, scan=cpu_scan.scan):
     """As a large tensor is, whatever its size."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fast, "_compiled", scan)
-        patch.setattr(statistics_module, "_FEW", 0)
-        return statistics(tensor, divisor)
+        patch.setattr(cpu_stats, "_FEW", 0)
+        return cpu_stats.describe(tensor, divisor, scan)
 
 
 def compiled(tensor, divisor):
-    from autograd_watch.measure import kernel
+    from autograd_watch.measure.backends import cpu_numba
 
-    return scanned(tensor, divisor, kernel.scan)
+    return scanned(tensor, divisor, cpu_numba.scan)
 
 
-def unsynced(tensors, divisor):
-    post, found = Post(), {}
-    on_device.statistics(dict(enumerate(tensors)), divisor, post, found.__setitem__)
-    post.send()
-    assert post.arrived(60)
-    post.deliver()
-    return [found[at] for at in range(len(tensors))]
+def deferred(method, *arguments):
+    """Through the CUDA backend, on whichever device the tensors are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transit, "UNSYNCED", ("cpu", "cuda"))
+        figures = getattr(cuda.Cuda(Cpu("torch")), method)(*arguments)
+    transfer = transit.Transfer(copies_of([figures]))
+    assert transfer.arrived(60)
+    transfer.deliver()
+    return known(figures)
 
 
 def check(tensor, divisor=1.0):
@@ -62,10 +67,10 @@ def check(tensor, divisor=1.0):
     true_norm = truth.norm(expected) if np.isfinite(expected).all() else math.nan
     assert norms([tensor]) == [truth.close(true_norm)]
     ways = [way(tensor, divisor) for way in (statistics, scanned, compiled)]
-    if tensor.dtype in scan.DTYPES and tensor.layout == torch.strided and divisor == 1:
-        ways += unsynced([tensor], 1.0) + unsynced([tensor, tensor.clone()], torch.ones(()))
-        for _, (norm,) in on_device.norms([tensor]):
-            assert (norm.item() if norm < math.inf else math.nan) == truth.close(true_norm)
+    if tensor.dtype in FLOAT32_OR_NARROWER and tensor.layout == torch.strided and divisor == 1:
+        ways += deferred("describe", [tensor], 1.0)
+        ways += deferred("describe", [tensor, tensor.clone()], torch.ones(()))
+        assert deferred("norms", [tensor], 1.0) == [truth.close(true_norm)]
     for found in ways:
         truth.check_statistics(found.columns, expected / divisor)
         truth.check_histogram(*bins.as_numpy(found.bins, found.counts), expected / divisor)
@@ -94,7 +99,7 @@ def tensors(draw):
 @given(tensors(), st.sampled_from([137, 1 << 17]), st.sampled_from([1.0, 1.0, 65536.0, 1000.0]))
 def test_any_tensor(device, tensor, block, divisor):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(values, "CPU_BLOCK", block)
+        patch.setattr(tensors_module, "CPU_BLOCK", block)
         check(tensor.to(device), divisor)
 
 
@@ -119,10 +124,9 @@ def test_norms_of_a_mixed_list_keep_their_order(mixed):
 
 @given(st.lists(tensors(), max_size=4))
 def test_the_norms_of_other_accelerators_agree_on_cpu_tensors(mixed):
-    expected = norms(mixed)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(norms_module, "_on_cpu", lambda tensor: False)
-        assert norms(mixed) == truth.close(expected)
+    for rough, expected in zip(generic.rough_norms(mixed), norms(mixed), strict=True):
+        assert rough == truth.close(expected) or rough <= 1e-12 or rough == math.inf
+    assert list(map(generic.exact_norm, mixed)) == truth.close(norms(mixed))
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -135,14 +139,16 @@ def test_a_tensor_of_many_pieces(monkeypatch, threads, offset):
     tensor.untyped_storage().resize_(0)  # FSDP does this, and `Tensor.numpy` would forbid it.
 
 
-def test_numba_is_loaded_only_once_snapshots_have_taken_long(monkeypatch):
-    for name, value in {"_spent": 0.0, "_compiled": None, "_tried": False}.items():
-        monkeypatch.setattr(fast, name, value)
-    statistics(torch.ones(9000))
-    assert fast._compiled is None
-    monkeypatch.setattr(fast, "_WORTH_IT_SECONDS", 0)
-    statistics(torch.ones(9000))
-    assert fast._compiled.__module__.endswith("kernel")
+@pytest.mark.parametrize("reason", ["_NUMBA_FROM_SECONDS", "_NUMBA_FROM_VALUES"])
+def test_numba_is_loaded_only_once_it_pays_and_only_if_allowed(monkeypatch, reason):
+    def fused(backend):
+        backend.describe([torch.ones(9000)])
+        return backend._fused and backend._fused.__module__.endswith("cpu_numba")
+
+    auto, only_torch = Cpu("auto"), Cpu("torch")
+    assert (fused(auto), fused(only_torch), fused(Cpu("fused"))) == (None, None, True)
+    monkeypatch.setattr(cpu, reason, 0)
+    assert (fused(auto), fused(only_torch)) == (True, None)
 
 
 @pytest.mark.parametrize("size", [4096, 4099, 8192, 70_000])
@@ -214,7 +220,7 @@ def test_nothing_large_is_copied(dtype, layout):
     with Allocations():
         statistics(tensor)
         norms([tensor])
-        Sample(tensor, sample_size(1)).update(tensor)
+        cpu.update(WeightSample(tensor, sample_size(1)), tensor)
     assert 0 < max(sizes) <= 2 << 20
 
 
@@ -225,8 +231,8 @@ def test_a_sampled_update_ratio_is_close_even_when_columns_differ(shape):
     change = torch.randn(shape) * 1e-3
     change[..., ::16] *= 10
     state = torch.get_rng_state()
-    sample = Sample(weight, sample_size(1))
-    size, ratio, _ = sample.update(weight + change)
+    sample = WeightSample(weight, sample_size(1))
+    size, ratio, _ = cpu.update(sample, weight + change)
     assert size == pytest.approx(float(change.double().norm()), rel=0.03)
     assert ratio == pytest.approx(float(change.double().norm() / weight.double().norm()), rel=0.03)
     assert torch.equal(state, torch.get_rng_state())
@@ -234,18 +240,20 @@ def test_a_sampled_update_ratio_is_close_even_when_columns_differ(shape):
 
 @pytest.mark.parametrize("device", DEVICES)
 @given(
-    st.sampled_from(scan.DTYPES), st.lists(st.integers(1, 9000), min_size=1), st.integers(-30, 3)
+    st.sampled_from(FLOAT32_OR_NARROWER),
+    st.lists(st.integers(1, 9000), min_size=1),
+    st.integers(-30, 3),
 )
 def test_updates_one_at_a_time_and_together(device, dtype, sizes, power):
     torch.manual_seed(0)
     old = [(torch.randn(size) * 10.0**power).to(device, dtype) for size in sizes]
     new = [w.where(torch.rand(len(w)).to(device) < 0.3, w.flip(0) * 1.5) for w in old]
-    together = on_device.changes(old, new).tolist()
+    together = cuda.changes(old, new).tolist()
     for before, after, change in zip(old, new, together, strict=True):
-        sample, moved = Sample(before, 9000), truth.dense(after) - truth.dense(before)
+        sample, moved = WeightSample(before, 9000), truth.dense(after) - truth.dense(before)
         size = truth.norm(truth.dense(before)) or math.nan
         expected = truth.close((truth.norm(moved), truth.norm(moved) / size, np.mean(moved == 0)))
-        assert sample.update(after) == expected
+        assert cpu.update(sample, after) == expected
         assert sample.figures(change) == expected
 
 

@@ -15,7 +15,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import autograd_watch
-from autograd_watch.capture import reading
+from autograd_watch.capture.step import measuring
 from autograd_watch.journal import merge
 from autograd_watch.ranks import exchange, gathering
 from tests.support import models
@@ -117,11 +117,11 @@ def with_a_rank_missing():
             compared(way, watched=lost.__ne__)
             dist.barrier()
             os.chdir("..")
-    real = reading.norms
+    real = measuring.read_grads
     for lost in (0, 1):
 
         def fail(step, lost=lost):
-            reading.norms = None if (step >= 2 and dist.get_rank() == lost) else real
+            measuring.read_grads = None if (step >= 2 and dist.get_rank() == lost) else real
 
         os.chdir(made(f"failing {lost}"))
         compared("DDP", each_step=fail)

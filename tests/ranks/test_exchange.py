@@ -22,6 +22,8 @@ class Stalled:
 
 
 class Outlet:
+    health = errors.Health()
+
     def __init__(self):
         self.steps = []
 
@@ -42,7 +44,7 @@ def test_steps_that_are_left_out_behind_a_stalled_store_are_warned_of(monkeypatc
 
     for number in range(5):
         step(number)
-    assert "From step 3," in errors.notices["ranks-behind"]
+    assert "From step 3," in errors.said["ranks-behind"]
     store.free.set()
     eventually(lambda: len(outlet.steps) == 3)
     step(5)

@@ -30,7 +30,7 @@ def gateway(server):
 
 
 def uploader():
-    return session._session._sinks._uploader._process
+    return session._session._sinks._uploader
 
 
 def check(store, run, steps):
@@ -57,7 +57,7 @@ def test_a_server_that_fails_in_every_way_and_an_uploader_that_is_killed(
         return [len(store.steps(run, "watch/loss")) for run in store.runs("outages")] == [made]
 
     more()
-    eventually(lambda: "delivery" in errors.notices)
+    eventually(lambda: "delivery" in errors.said)
     gateway.up()
     for fault in (429, 500, 401, "no reply", "hang"):
         gateway.fault = fault
@@ -73,7 +73,7 @@ def test_a_server_that_fails_in_every_way_and_an_uploader_that_is_killed(
     more()
     eventually(caught_up)
     autograd_watch.finish()
-    assert list(errors.notices) == ["delivery", "uploader-stopped"]
+    assert list(errors.said) == ["delivery", "uploader-stopped"]
     run = store.only_run("outages")
     assert run.info.status == "FINISHED"
     assert gateway.uploaded["000000.agw"] == 1 < gateway.uploaded["report.html"]

@@ -1,19 +1,18 @@
 """One small adapter for each library. An adapter only translates; the watcher decides.
 
 Each has `attach(module, watcher, patches)`, and is imported only once its library has been.
+This module is loaded while Python starts, and so imports nothing: see `boot.py`.
 """
 
-from typing import NamedTuple
 
+class Adapter:
+    """A row of the table below."""
 
-class Adapter(NamedTuple):
-    name: str  # As `status()` shows it.
-    trigger: str  # The module to wait for. A package's hook can fire before this has loaded.
-    source: str
-
-    @property
-    def package(self) -> str:
-        return self.trigger.partition(".")[0]
+    def __init__(self, name: str, trigger: str, source: str) -> None:
+        self.name = name  # As `status()` shows it.
+        self.trigger = trigger  # The module to wait for. Its package's hook can fire too early.
+        self.source = source
+        self.package = trigger.partition(".")[0]
 
 
 # "torch" itself: when "torch.optim" has loaded, `torch.compiler` does not exist yet.

@@ -4,8 +4,8 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from autograd_watch.capture.losses import WHOLE, Share
-from autograd_watch.capture.patches import Observation, Patches
+from autograd_watch.capture.core.loop import UNWEIGHTED, LossWeight
+from autograd_watch.capture.core.patches import Observation, Patches
 from autograd_watch.capture.watcher import Watcher
 
 
@@ -17,12 +17,13 @@ def attach(module: ModuleType, watcher: Watcher, patches: Patches) -> None:
         yield
 
     def backward(accelerator: Any, /, *args: Any, **kwargs: Any) -> Observation:
-        if (count := accelerator.gradient_accumulation_steps) > 1:
-            watcher.thread.share = Share(1 / count, batches.get(accelerator))
+        count = accelerator.gradient_accumulation_steps
+        if count > 1:
+            watcher.thread.loss_weight = LossWeight(1 / count, batches.get(accelerator))
         try:
             yield
         finally:
-            watcher.thread.share = WHOLE
+            watcher.thread.loss_weight = UNWEIGHTED
 
     patches.around(module.Accelerator, "accumulate", accumulate, "accumulation")
     patches.around(module.Accelerator, "backward", backward, "accumulation")

@@ -7,37 +7,35 @@ from typing import Any
 
 from torch.nn import Module
 
-from autograd_watch.capture.fit import Fit, is_a
-from autograd_watch.capture.losses import WHOLE, Share
-from autograd_watch.capture.patches import Observation, Patches
+from autograd_watch.capture.core.loop import UNWEIGHTED, LossWeight, TrainingLoop, is_a
+from autograd_watch.capture.core.patches import Observation, Patches
 from autograd_watch.capture.watcher import Watcher
 
 
-class _FastaiFit(Fit):
+class _FastaiLoop(TrainingLoop):
+    """One fit of a `Learner`."""
+
     def __init__(self, learn: Any, batch_size: Callable[[Any], int]) -> None:
         self._learn = weakref.proxy(learn)
         self._batch_size = batch_size
-        self._trial = any(is_a(callback, "LRFinder") for callback in learn.cbs)
+        self.is_tuning = any(is_a(callback, "LRFinder") for callback in learn.cbs)
 
     def model(self) -> Module:
         model: Module = self._learn.model
         return model
 
-    def share(self) -> Share:
+    def loss_weight(self) -> LossWeight:
         for callback in self._learn.cbs:
             if is_a(callback, "GradientAccumulation"):  # It counts samples, not batches.
-                return Share(self._batch_size(self._learn.yb) / callback.n_acc)
-        return WHOLE
-
-    def is_trial(self) -> bool:
-        return self._trial
+                return LossWeight(self._batch_size(self._learn.yb) / callback.n_acc)
+        return UNWEIGHTED
 
 
 def attach(learner: ModuleType, watcher: Watcher, patches: Patches) -> None:
     def fit(learn: Any) -> Observation:
         # With discriminative rates, fastai reports the last group's.
-        watcher.updaters.of(learn.opt).lr_group = -1
-        return watcher.fitting(_FastaiFit(learn, learner.find_bs))
+        watcher.trackers.of(learn.opt).source.lr_group = -1
+        return watcher.looping(_FastaiLoop(learn, learner.find_bs))
 
     # This runs for real updates only, whether the optimizer is fastai's or wraps one of torch's.
     def step(learn: Any) -> Observation:

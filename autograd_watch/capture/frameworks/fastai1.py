@@ -6,12 +6,14 @@ from typing import Any
 
 from torch.nn import Module
 
-from autograd_watch.capture.fit import Fit, Trial, is_a
-from autograd_watch.capture.patches import Observation, Patches
+from autograd_watch.capture.core.loop import TrainingLoop, TuningLoop, is_a
+from autograd_watch.capture.core.patches import Observation, Patches
 from autograd_watch.capture.watcher import Watcher
 
 
-class _Fastai1Fit(Fit):
+class _Fastai1Loop(TrainingLoop):
+    """One call of `fit`."""
+
     def __init__(self, model: Module) -> None:
         self._model = weakref.ref(model)
 
@@ -22,11 +24,11 @@ class _Fastai1Fit(Fit):
 def attach(basic_train: ModuleType, watcher: Watcher, patches: Patches) -> None:
     def fit(epochs: int, learn: Any, callbacks: Any = None, metrics: Any = None) -> Observation:
         trial = any(is_a(callback, "LRFinder") for callback in callbacks or ())
-        return watcher.fitting(Trial() if trial else _Fastai1Fit(learn.model))
+        return watcher.looping(TuningLoop() if trial else _Fastai1Loop(learn.model))
 
     # The wrapper decays the weights before torch's step, and that is part of the update.
     def step(wrapper: Any) -> Observation:
-        watcher.updaters.of(wrapper.opt).lr_group = -1
+        watcher.trackers.of(wrapper.opt).source.lr_group = -1
         return watcher.stepping(wrapper.opt)
 
     def epoch_end(recorder: Any, stats: Any) -> Observation:

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch.nn import Module
 
-from autograd_watch.capture.patches import Observation, Patches
+from autograd_watch.capture.core.patches import Patches
+from autograd_watch.capture.params.layouts import grads_of
+from autograd_watch.capture.step.clipping import Clip
 from autograd_watch.capture.watcher import Watcher
 
 
 def attach(module: ModuleType, watcher: Watcher, patches: Patches) -> None:
-    def clip(model: Module, /, max_norm: float, *args: Any, **kwargs: Any) -> Observation:
-        gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        watcher.before_clipping(gradients, lambda: float(max_norm))
-        yield
+    def clip(model: Module, /, max_norm: float, *args: Any, **kwargs: Any) -> None:
+        watcher.on_clip(Clip(grads_of(model.parameters()), float(max_norm)))
 
-    patches.around(module.FullyShardedDataParallel, "clip_grad_norm_", clip, "clipping")
+    patches.wrap(module.FullyShardedDataParallel, "clip_grad_norm_", "clipping", clip)

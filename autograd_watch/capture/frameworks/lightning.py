@@ -11,15 +11,16 @@ from typing import Any
 
 from torch.nn import Module
 
-from autograd_watch.capture.fit import Fit, Trial
+from autograd_watch.capture.core.loop import UNWEIGHTED, LossWeight, TrainingLoop, TuningLoop
+from autograd_watch.capture.core.patches import Observation, Patches
+from autograd_watch.capture.core.user_run import UserRun
 from autograd_watch.capture.frameworks.fabric import mlflow_run
-from autograd_watch.capture.losses import WHOLE, Share
-from autograd_watch.capture.patches import Observation, Patches
-from autograd_watch.capture.user_run import UserRun
 from autograd_watch.capture.watcher import Watcher
 
 
-class _LightningFit(Fit):
+class _LightningLoop(TrainingLoop):
+    """One fit of a `Trainer`."""
+
     def __init__(self, trainer: Any) -> None:
         self.trainer = weakref.proxy(trainer)
         self.epoch_metrics: dict[str, Any] = {}
@@ -32,9 +33,9 @@ class _LightningFit(Fit):
         # Not `global_step`, which rises once for each optimizer.
         return int(self.trainer.fit_loop.epoch_loop._batches_that_stepped)
 
-    def share(self) -> Share:
+    def loss_weight(self) -> LossWeight:
         batches = self.trainer.accumulate_grad_batches
-        return Share(1 / batches) if batches > 1 else WHOLE
+        return LossWeight(1 / batches) if batches > 1 else UNWEIGHTED
 
     def logger_run(self) -> UserRun | None:
         return mlflow_run(self.trainer.loggers)
@@ -42,23 +43,23 @@ class _LightningFit(Fit):
 
 def attach(package: ModuleType, watcher: Watcher, patches: Patches) -> None:
     def fit(loop: Any) -> Observation:
-        return watcher.fitting(_LightningFit(loop.trainer))
+        return watcher.looping(_LightningLoop(loop.trainer))
 
     def trial(*args: Any, **kwargs: Any) -> Observation:
-        return watcher.fitting(Trial())
+        return watcher.looping(TuningLoop())
 
     # `callback_metrics` also has the last batch's values, and a skipped validation's old ones.
     # Taking what Lightning computes anyway avoids both, and starts no collective.
     def computed(results: Any, on_step: bool) -> Observation:
-        current = watcher.thread.fit
-        if not on_step and isinstance(current, _LightningFit):
+        current = watcher.thread.loop
+        if not on_step and isinstance(current, _LightningLoop):
             metrics = yield
             if not current.trainer.sanity_checking:
                 current.epoch_metrics |= metrics["callback"]
 
     def epoch_end(loop: Any) -> Observation:
-        current, epoch = watcher.thread.fit, loop.trainer.current_epoch
-        if isinstance(current, _LightningFit):
+        current, epoch = watcher.thread.loop, loop.trainer.current_epoch
+        if isinstance(current, _LightningLoop):
             yield
             watcher.epoch_ended(epoch, current.epoch_metrics)
             current.epoch_metrics = {}

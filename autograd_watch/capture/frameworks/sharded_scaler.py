@@ -2,8 +2,8 @@
 
 from types import ModuleType
 
+from autograd_watch.capture.core.patches import Patches
 from autograd_watch.capture.frameworks.torch_scaling import attach_scaler
-from autograd_watch.capture.patches import Patches
 from autograd_watch.capture.watcher import Watcher
 
 

@@ -3,13 +3,13 @@
 from types import ModuleType
 from typing import Any
 
-from autograd_watch.capture.fit import Trial
-from autograd_watch.capture.patches import Observation, Patches
+from autograd_watch.capture.core.loop import TuningLoop
+from autograd_watch.capture.core.patches import Observation, Patches
 from autograd_watch.capture.watcher import Watcher
 
 
 def attach(module: ModuleType, watcher: Watcher, patches: Patches) -> None:
     def range_test(*args: Any, **kwargs: Any) -> Observation:
-        return watcher.fitting(Trial())
+        return watcher.looping(TuningLoop())
 
     patches.around(module.LRFinder, "range_test", range_test, "lr-finder")

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from autograd_watch.capture import graph
-from autograd_watch.capture.dynamo import edit_traced, traced
+from autograd_watch import torch_compat
+from autograd_watch.capture.core.dynamo import edit_traced, traced
+from autograd_watch.capture.core.patches import Observation, Patches
 from autograd_watch.capture.frameworks.torch_steps import StepHooks
-from autograd_watch.capture.patches import Observation, Patches
+from autograd_watch.capture.probes import graph
+from autograd_watch.capture.step.loss import copy_of
 from autograd_watch.capture.watcher import Watcher
+from autograd_watch.measure.tensors import Number
 
 _PART = "loss-scaling"
 
@@ -21,13 +23,12 @@ def attach(watcher: Watcher, patches: Patches, steps: StepHooks) -> None:
         yield
         if not scaler.is_enabled() or steps.count != count:
             return
-        state = scaler._per_optimizer_states.get(id(optimizer), {})
-        if any(map(bool, state.get("found_inf_per_device", {}).values())):
-            for updater in watcher.updaters.within(optimizer)[:1]:
+        if torch_compat.found_inf(scaler, optimizer):
+            for tracker in watcher.trackers.within(optimizer)[:1]:
                 if traced.stepped:
-                    watcher.compiled.mark_skipped(updater)
+                    watcher.compiled.mark_skipped(tracker)
                 else:
-                    watcher.skipped(updater)
+                    watcher.skipped(tracker, optimizer)
 
     attach_scaler(GradScaler, watcher, patches)
     patches.around(GradScaler, "step", step, _PART)
@@ -36,10 +37,11 @@ def attach(watcher: Watcher, patches: Patches, steps: StepHooks) -> None:
 def attach_scaler(kind: type[GradScaler], watcher: Watcher, patches: Patches) -> None:
     def scale(scaler: GradScaler, /, *args: Any, **kwargs: Any) -> Observation:
         scaled = yield
-        if scaler.is_enabled() and scaler._scale is not None:
+        loss_scale = torch_compat.loss_scale(scaler) if scaler.is_enabled() else None
+        if loss_scale is not None:
             watcher.scaling = True
             for output in graph.tensors_in(scaled):
-                graph.mark_scaled(output, scaler._scale)
+                graph.mark_scaled(output, copy_of(loss_scale))
 
     def scale_traced(scaler: GradScaler, /, *args: Any, **kwargs: Any) -> None:
         traced.scaler = scaler
@@ -47,16 +49,13 @@ def attach_scaler(kind: type[GradScaler], watcher: Watcher, patches: Patches) ->
     def unscale(scaler: GradScaler, /, optimizer: Any = None) -> Observation:
         yield
         if scaler.is_enabled():
-            for updater in watcher.updaters.within(optimizer):
-                updater.unscaled = True
+            watcher.on_unscale(optimizer)
 
     patches.around(kind, "scale", scale, _PART, scale_traced)
     patches.around(kind, "unscale_", unscale, _PART, edit_traced)
 
 
-def scale_of(roots: Sequence[Tensor], watcher: Watcher) -> Tensor | None:
+def scale_of(grad_fns: Sequence[graph.Node]) -> Number | None:
     scaler, traced.scaler = traced.scaler, None
-    if scaler is not None and scaler.is_enabled():
-        scale: Tensor = scaler._scale.clone()
-        return scale
-    return graph.scale_of(roots) if watcher.scaling else None
+    scale = torch_compat.loss_scale(scaler) if scaler and scaler.is_enabled() else None
+    return graph.scale_of(grad_fns) if scale is None else copy_of(scale)

@@ -4,7 +4,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from types import FrameType
 from typing import Any
@@ -17,14 +16,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from autograd_watch import errors
-from autograd_watch.capture import dynamo, graph, heap
-from autograd_watch.capture.dynamo import traced
-from autograd_watch.capture.gate import CalledOff, Gate
-from autograd_watch.capture.patches import Observation, Patches
-from autograd_watch.capture.steps import Step
-from autograd_watch.capture.updaters import OptimizerUpdater
+from autograd_watch.capture.core.dynamo import traced
+from autograd_watch.capture.core.patches import Observation, Patches
+from autograd_watch.capture.frameworks.gate import StepGate, StepSkipped
+from autograd_watch.capture.params import heap
+from autograd_watch.capture.step.tracker import NO_SCALER, OptimizerTracker, Scaler
 from autograd_watch.capture.watcher import Watcher
+from autograd_watch.torch_compat import MAKE_OPTIMIZER_STATE, graph_task_id, never_compile
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,9 +32,9 @@ _PART = "step-hooks"  # Not "steps": the guards have to outlast a failure in rec
 class StepHooks(threading.local):
     """Torch's global step hooks. They store nothing on an optimizer, so nothing is pickled."""
 
-    def __init__(self, watcher: Watcher, patches: Patches, gate: Gate) -> None:
+    def __init__(self, watcher: Watcher, patches: Patches, gate: StepGate) -> None:
         self._watcher, self._patches, self._gate = watcher, patches, gate
-        self._step: Step | None = None
+        self._tracker: OptimizerTracker | None = None
         self._frame: tuple[int, object] | None = None  # Of the outermost `step` call.
         self.count = 0
 
@@ -51,136 +49,120 @@ class StepHooks(threading.local):
 
         def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             # Merely asking `is_compiling` would make Dynamo compile a frame that it would skip.
-            if traced.open_steps and not torch.compiler.is_compiling():
-                observe(_PART, self._after, sys._getframe(1))
+            if not traced.open_steps or torch.compiler.is_compiling():
+                return
+            if self._frame == (id(sys._getframe(1)), sys._getframe(1).f_code):
+                tracker, self._tracker, self._frame = self._tracker, None, None
+                traced.open_steps -= 1
+                if tracker is not None:
+                    observe(_PART, tracker.after_step, tracker.step)
 
         traced.reset()
-        dynamo.never_compile(before)
-        dynamo.never_compile(after)
+        never_compile(before)
+        never_compile(after)
         patches.on_undo(register_optimizer_step_pre_hook(before).remove)
         patches.on_undo(register_optimizer_step_post_hook(after).remove)
         # Knowing an optimizer before its first step lets us give it the right loss.
         patches.around(Optimizer, "__init__", self._built, "optimizers")
         patches.around(Optimizer, "__setstate__", self._built, "optimizers")
         for scheduler in (LRScheduler, ReduceLROnPlateau):
-            patches.around(scheduler, "step", self._rate_changing, "schedulers")
+            patches.wrap(scheduler, "step", "schedulers", self._rate_changing)
         if _any_optimizer_built():
             observe("optimizers", self._find_existing)
 
     def _built(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
         yield
-        self._watcher.updaters.of(optimizer)
+        self._watcher.optimizer_built(optimizer)
 
     def _find_existing(self) -> None:
         for optimizer in heap.instances(Optimizer):
             if "param_groups" in vars(optimizer):
-                self._watcher.updaters.of(optimizer, born=0)
+                self._watcher.trackers.of(optimizer, created_at=0)
 
-    def _rate_changing(self, /, *args: Any, **kwargs: Any) -> Observation:
+    def _rate_changing(self, /, *args: Any, **kwargs: Any) -> None:
         self._watcher.compiled.settle(lr_is_current=True)
-        yield
 
     def _nested(self, frame: FrameType) -> bool:
         """By the stack and not by a counter, which a step that raised would leave wrong."""
-        outer = frame.f_back if self._frame is not None else None
-        while outer is not None and (id(outer), outer.f_code) != self._frame:
-            outer = outer.f_back
-        return outer is not None
+        callers = islice(traceback.walk_stack(frame), 1, None)
+        return any((id(caller), caller.f_code) == self._frame for caller, _ in callers)
 
     def _before(
         self, frame: FrameType, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> Arguments | None:
-        watcher = self._watcher
-        if watcher.thread.in_step or self._nested(frame) or _only_making_state(frame, optimizer):
+        watcher, guards = self._watcher, self._watcher.guards
+        if watcher.thread.in_step or (self._frame is not None and self._nested(frame)):
             return None
+        if not getattr(optimizer, "state", True) and _only_making_state(frame):
+            return None
+        tracker = watcher.trackers.by_optimizer.get(id(optimizer)) or watcher.trackers.of(optimizer)
         self.count += 1
         traced.open_steps += self._frame is None
-        self._frame, self._step = (id(frame), frame.f_code), None
-        updater = watcher.updaters.of(optimizer)
-        if graph.inside_backward() and errors.guarded(
-            "steps", watcher.stepping_in_backward, updater
-        ):
+        self._frame, self._tracker = (id(frame), frame.f_code), None
+        if graph_task_id() != -1 and watcher.stepping_in_backward(tracker):
             return None
         # A fused optimizer is always called, and is told whether to skip.
-        overflow = vars(optimizer).get("found_inf")
-        dropped = overflow is not None and watcher.guards.on and bool(overflow)
-        self._step = step = errors.guarded("steps", self._begin, updater, overflow)
-        if step is None and not watcher.guards.on:
-            return None
-        self._gate.open()
-        if watcher.guards.may_stop and not self._gate.fit(optimizer, frame):
-            errors.warn("guards-unavailable", f"we cannot stop a step of {updater.kind}.")
-            watcher.guards.may_stop = False
+        found_inf, scaler = vars(optimizer).get("found_inf"), NO_SCALER
+        if found_inf is not None:
+            scaler = Scaler(found_inf, vars(optimizer).get("grad_scale"))
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if callable(closure):
-            # SAM is handed gradients, and has moved the weights by the time it calls the closure.
-            if updater.window.passes and watcher.guards.would_stop(updater):
-                self._read(step, scaler_knows=False)
-                self._guard(updater, step, dropped)
-                return None
-            watched = self._reading_after(closure, updater, step)
+        # SAM is handed gradients, and has moved the weights by the time it calls the closure.
+        read = not callable(closure) or bool(tracker.losses.passes and guards.would_stop(tracker))
+        self._tracker = tracker
+        watcher.before_step(tracker, scaler, read=read)
+        if guards.on:
+            self._gate.open()
+            if guards.may_stop and not self._gate.fit(optimizer, frame):
+                message = f"we cannot stop a step of {tracker.source.kind}."
+                tracker.health.warn("guards-unavailable", message)
+                guards.may_stop = False
+        if not read:
+            watched = self._reading_after(closure, tracker, optimizer)
             if "closure" in kwargs:
                 return args, kwargs | {"closure": watched}
             return (args[0], watched, *args[2:]), kwargs
-        self._read(step, scaler_knows=overflow is not None)
-        self._guard(updater, step, dropped)
+        if guards.on:
+            dropped = found_inf is not None and bool(found_inf)
+            if not guards.allow(tracker, optimizer, watcher.thread.loop, dropped=dropped):
+                self._gate.close()
         return None
 
-    def _begin(self, updater: OptimizerUpdater, overflow: torch.Tensor | None) -> Step | None:
-        if (scale := vars(updater.optimizer()).get("grad_scale")) is not None:
-            updater.window.scale = scale
-        if (step := self._watcher.begin_step(updater)) is not None and overflow is not None:
-            step.reading.put("skipped", overflow, meanwhile=False)
-        return step
-
-    def _read(self, step: Step | None, *, scaler_knows: bool) -> None:
-        if step is not None:
-            errors.guarded("steps", partial(self._watcher.read, scaler_knows=scaler_knows), step)
-
-    def _guard(self, updater: OptimizerUpdater, step: Step | None, dropped: bool) -> None:
-        if not self._watcher.allow(updater, step, dropped=dropped):
-            self._gate.close()
-
     def _reading_after(
-        self, closure: Callable[..., Any], updater: OptimizerUpdater, step: Step | None
+        self, closure: Callable[..., Any], tracker: OptimizerTracker, optimizer: Optimizer
     ) -> Callable[..., Any]:
         """With a closure, the gradients exist only after its first call that runs backward."""
-        watcher, done = self._watcher, False
-        versions = updater.versions() if watcher.guards.may_stop else None
+        watcher, guards, done = self._watcher, self._watcher.guards, False
+        layout = tracker.source.params.layout
+        versions = layout.weight_versions() if guards.may_stop else None
 
         def read() -> bool:
             nonlocal done
             first = not done
             if first:
-                self._read(step, scaler_knows=False)
-                done = updater.window.passes > 0 or bool(step and step.reading.norms)
+                watcher.read(tracker)
+                step = tracker.step
+                done = tracker.losses.passes > 0 or bool(step and step.data.grads.norms)
             # Once the weights have moved, as in a line search, it is too late to call it off.
-            in_time = versions is not None and versions == updater.versions()
-            return watcher.allow(updater, step if first else None, in_time=in_time)
+            in_time = versions is not None and versions == layout.weight_versions()
+            loop = watcher.thread.loop
+            return guards.allow(tracker, optimizer, loop, in_time=in_time, just_read=first)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             result = closure(*args, **kwargs)
             if not torch.compiler.is_compiling() and self._patches.observe(_PART, read) is False:
-                raise CalledOff(result)
+                raise StepSkipped(result)
             return result
 
-        dynamo.never_compile(watched)
+        never_compile(watched)
         return watched
 
-    def _after(self, frame: FrameType) -> None:
-        if self._frame == (id(frame), frame.f_code):
-            step, self._step, self._frame = self._step, None, None
-            traced.open_steps -= 1
-            if step is not None:
-                errors.guarded("steps", step.record)
 
-
-def _only_making_state(frame: FrameType, optimizer: Optimizer) -> bool:
+def _only_making_state(frame: FrameType) -> bool:
     """Distributed checkpointing steps a new optimizer on zero gradients, to make its state."""
-    if getattr(optimizer, "state", True) or "torch.distributed.checkpoint" not in sys.modules:
+    if "torch.distributed.checkpoint" not in sys.modules:
         return False
     callers = islice(traceback.walk_stack(frame), 8)
-    return any(caller.f_code.co_name == "_init_optim_state" for caller, _ in callers)
+    return any(caller.f_code.co_name == MAKE_OPTIMIZER_STATE for caller, _ in callers)
 
 
 def _any_optimizer_built() -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch.nn import Module
 
-from autograd_watch.capture.fit import Fit
-from autograd_watch.capture.losses import WHOLE, Share
-from autograd_watch.capture.patches import Observation, Patches
+from autograd_watch.capture.core.loop import UNWEIGHTED, LossWeight, TrainingLoop
+from autograd_watch.capture.core.patches import Observation, Patches
 from autograd_watch.capture.watcher import Watcher
 
 
-class _TrainerFit(Fit):
+class _TrainerLoop(TrainingLoop):
+    """One call of `Trainer.train`."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = weakref.proxy(trainer)
 
@@ -24,17 +25,18 @@ class _TrainerFit(Fit):
         # The Trainer logs an update after counting it, so its first is number 1.
         return int(self._trainer.state.global_step) + 1
 
-    def share(self) -> Share:
+    def loss_weight(self) -> LossWeight:
         # It weighs the batches itself, by tokens or by the size of a short last window.
-        return WHOLE
+        return UNWEIGHTED
 
 
 def attach(trainer_module: ModuleType, watcher: Watcher, patches: Patches) -> None:
     def train(trainer: Any, /, *args: Any, **kwargs: Any) -> Observation:
-        return watcher.fitting(_TrainerFit(trainer))
+        return watcher.looping(_TrainerLoop(trainer))
 
     def log(trainer: Any, /, logs: Any, *args: Any, **kwargs: Any) -> Observation:
-        if metrics := {name: value for name, value in logs.items() if name.startswith("eval_")}:
+        metrics = {name: value for name, value in logs.items() if name.startswith("eval_")}
+        if metrics:
             watcher.epoch_ended(trainer.state.epoch, metrics)
         yield
 

@@ -1,27 +1,28 @@
 """Trainable tensors whose gradient is None or zero, step after step."""
 
-import re
-
 import numpy as np
 
 from autograd_watch.diagnose.history import BLOCK
 from autograd_watch.diagnose.rule import Rule, listed, module_of, modules_of
 from autograd_watch.diagnose.rules.dead_units import ADVICE
+from autograd_watch.diagnose.spare_layers import SpareLayers, without_numbers
 from autograd_watch.findings import ERROR, INFO, WARNING, Finding, gravest
-from autograd_watch.records import NO_GRADIENT, NOT_READ, Step
+from autograd_watch.records import NO_GRADIENT, NOT_READ, Clue, Snapshot, Step
 
 _BLOCKS = 5
-# Parts that models often carry without using them, or use only on some batches.
-_OPTIONAL = re.compile(
-    r"expert|head|task|adapter|branch|tower|aux|pooler|cross|coder_layer\.|lora_a", re.I
-)
-_NUMBER = re.compile(r"\d+")
 
 
 class NoGradient(Rule):
     def start(self) -> None:
         self._blocks = np.zeros(0, np.int64)  # For each tensor, its silent blocks in a row.
         self._ever = False
+        self._spare = SpareLayers(self.history)
+
+    def clue(self, clue: Clue) -> None:
+        self._spare.clue(clue)
+
+    def snapshot(self, snapshot: Snapshot) -> None:
+        self._spare.snapshot(snapshot)
 
     def block(self, steps: list[Step]) -> None:
         size = len(steps[-1].norms)
@@ -86,13 +87,14 @@ class NoGradient(Rule):
         history = self.history
         if not live:
             return ERROR
-        needed = [at for at in matrices if not _OPTIONAL.search(history.name(at))]
+        spare = self._spare.among(matrices, live)
+        needed = [at for at in matrices if at not in spare]
         read = (at for at, norm in enumerate(highest) if norm != NOT_READ)
         if next(filter(history.is_matrix, read), None) in needed:
             return WARNING
-        kinds = {_NUMBER.sub("", history.name(at)) for at in live}
+        kinds = {without_numbers(history.name(at)) for at in live}
         inner = (history.name(at) for at in needed if at < live[-1])
-        return WARNING if any(_NUMBER.sub("", name) in kinds for name in inner) else INFO
+        return WARNING if any(without_numbers(name) in kinds for name in inner) else INFO
 
     def _began(self, position: int) -> int:
         began = 0

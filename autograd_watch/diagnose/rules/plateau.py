@@ -17,12 +17,14 @@ _ERRORS = 3
 class Plateau(Rule):
     def start(self) -> None:
         self._softmax_twice = self._classifying = False
+        self._classes: int | None = None  # A journal from before this was recorded has none.
         self._best = math.inf
         self._warned = False
 
     def clue(self, clue: Clue) -> None:
         self._softmax_twice |= clue.kind == "softmax-twice"
         self._classifying |= clue.kind == "cross-entropy"
+        self._classes = clue.facts.get("classes", self._classes)
 
     def block(self, steps: list[Step]) -> None:
         history, first = self.history, self.history.first
@@ -47,12 +49,15 @@ class Plateau(Rule):
             self._report_flat(start, now, start - now < margin)
 
     def _output(self) -> tuple[list[str], int]:
-        """The last layer, and how many classes it would have."""
+        """The output layer, where it can be told, and the number of classes."""
         about = self.history.description
         last = next(filter(self.history.is_matrix, reversed(range(len(about.names)))), None)
         if last is None:
-            return [], 0
-        return [module_of(about.names[last])], max(2, about.shapes[last][0])
+            return [], self._classes or 0
+        rows = max(2, about.shapes[last][0])
+        classes = self._classes or rows
+        # With tied weights, the output layer is listed as the embedding.
+        return [module_of(about.names[last])] * (classes in (rows, 2)), classes
 
     def _report_softmax(self, now: float) -> None:
         where, classes = self._output()
@@ -66,7 +71,7 @@ class Plateau(Rule):
     def _report_flat(self, start: float, now: float, never_fell: bool) -> None:
         history, (where, classes) = self.history, self._output()
         began = history.blocks[0].step
-        chance = math.log(classes) if classes and self._classifying else math.inf
+        chance = math.log(classes) if classes > 1 and self._classifying else math.inf
         # Where a loss has come down to this level from far above it, that may be chance itself.
         if abs(now / chance - 1) < _NEAR and abs(start / chance - 1) < 10 * _NEAR:
             self._report(

@@ -21,7 +21,7 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
 }
 
-from autograd_watch.capture import schedule
+from autograd_watch.capture.run import schedule
 from tests.benchmarks.cost.worker import serve
 from tests.support.processes import TRAINING, eventually, new_folder, script, start
 from tests.support.servers import Store, free_port

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import autograd_watch
-from autograd_watch.capture.patches import Patches
+from autograd_watch.capture.core.patches import Patches
 from autograd_watch.measure import fast
 from tests.benchmarks.cost import models
 

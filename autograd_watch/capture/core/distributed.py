@@ -1,0 +1,35 @@
+"""The job's default process group, of which we use only the key-value store."""
+
+from typing import Any, NamedTuple
+
+from torch import distributed
+
+from autograd_watch import torch_compat
+from autograd_watch.signals import ignoring
+
+AVAILABLE = distributed.is_available()
+
+
+class Group(NamedTuple):
+    """This process's place in the job."""
+
+    rank: int
+    size: int
+    store: Any
+
+
+def several_ranks() -> bool:
+    return AVAILABLE and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def clock() -> int:
+    """How many collectives the default group has begun. Asking starts none."""
+    if AVAILABLE and distributed.is_initialized():
+        with ignoring(RuntimeError, AttributeError):  # Not every backend counts them.
+            return torch_compat.collectives_begun(distributed.group.WORLD)
+    return 0
+
+
+def current() -> Group:
+    store = torch_compat.default_store()
+    return Group(distributed.get_rank(), distributed.get_world_size(), store)

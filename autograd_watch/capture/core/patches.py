@@ -1,0 +1,191 @@
+"""Every change that we make to other people's code, each with its undo."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from autograd_watch.errors import Health
+from autograd_watch.signals import ignoring
+from autograd_watch.torch_compat import (
+    DisableTorchFunction,
+    disable_dispatch_modes,
+    dispatch_modes,
+    never_compile,
+    set_eval_frame,
+    set_grad_enabled,
+)
+
+T = TypeVar("T")
+
+Observation = Generator[Any, Any, None]
+"""Runs up to its `yield` before the original, and is then sent the original's result.
+
+If the original raises, the generator is closed instead, with that error as the cause.
+One that returns early sees no more. A guard can yield `SKIP` to leave the original uncalled.
+"""
+
+SKIP = object()
+
+_ABSENT = object()
+
+
+class Patches:
+    """Puts our wrappers on, and is the door through which they enter our code."""
+
+    def __init__(self) -> None:
+        self.health = Health()  # That of the training under way. A hook's failure is put there.
+        self._active = True
+        self._undo: list[Callable[[], object]] = []
+        self._lock = threading.RLock()
+
+    def observe(self, part: str, function: Callable[..., T], /, *args: Any, **kw: Any) -> T | None:
+        """The only way in from the user's code: guarded, and hidden from autograd and Dynamo.
+
+        It runs five times a step, so `Health.guard` is spelt out here.
+        """
+        if not self._active or part in self.health.failed:
+            return None
+        compiler = set_eval_frame(None)
+        try:
+            if dispatch_modes():
+                with disable_dispatch_modes():
+                    return self.observe(part, function, *args, **kw)
+            if torch.cuda.is_initialized() and _capturing():
+                message = "steps inside a CUDA graph cannot be seen or recorded."
+                self.health.warn("cuda-graph", message)
+                return None
+            with self._lock, DisableTorchFunction():
+                recording = torch.is_grad_enabled()
+                try:
+                    set_grad_enabled(False)
+                    return function(*args, **kw)
+                finally:
+                    set_grad_enabled(recording)
+        except Exception as error:
+            if not self.health.absorb(part, error):
+                raise
+            return None
+        finally:
+            set_eval_frame(compiler)
+
+    def locked(self, function: Callable[[], T]) -> T | None:
+        """For a thread of our own, which must not call a device."""
+        with self._lock:
+            return function() if self._active else None
+
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        part: str,
+        before: Callable[..., Any],
+        after: Callable[[Any, Any, BaseException | None], object] = lambda *_: None,
+        when_traced: Callable[..., None] | None = None,
+    ) -> Callable[..., Any]:
+        """Call `before` with the arguments of each call of `owner.name`.
+
+        If it returns something, `after` is given that, and the original's result or error.
+        """
+        original = getattr(owner, name)
+        observe = self.observe
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                if when_traced is not None:
+                    when_traced(*args, **kwargs)
+                return original(*args, **kwargs)
+            begun = observe(part, before, *args, **kwargs)
+            if begun is None:
+                return original(*args, **kwargs)
+            try:
+                skip = type(begun) is _Suspended and begun.order is SKIP
+                result = None if skip else original(*args, **kwargs)
+            except BaseException as error:
+                observe(part, after, begun, None, error)
+                raise
+            observe(part, after, begun, result, None)
+            return result
+
+        self.replace(owner, name, wrapper)
+        return wrapper
+
+    def around(
+        self,
+        owner: Any,
+        name: str,
+        observer: Callable[..., Observation],
+        part: str,
+        when_traced: Callable[..., None] | None = None,
+    ) -> None:
+        """`wrap`, with both halves in one generator. That reads better, and costs a little more."""
+        self.wrap(owner, name, part, functools.partial(_begin, observer), _end, when_traced)
+
+    def replace(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` is a plain function and not a wrapt proxy, which Dynamo cannot trace."""
+        functools.update_wrapper(wrapper, getattr(owner, name))
+        never_compile(wrapper)
+        own = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, wrapper)
+        self.on_undo(lambda: _restore(owner, name, wrapper, own))
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def undo(self, last_words: Callable[[], object]) -> None:
+        """Run `last_words` with no other thread observing, then take every patch off."""
+        with self._lock:
+            last_words()
+            self._active = False
+        while self._undo:
+            self._undo.pop()()
+
+    def after_fork(self) -> None:
+        self._lock, self.health = threading.RLock(), Health()
+
+
+never_compile(Patches.observe)
+
+
+class _Suspended(NamedTuple):
+    """An observation that waits for the original to return."""
+
+    observation: Observation
+    order: object
+
+
+def _capturing() -> bool:
+    with ignoring(RuntimeError):  # After a device-side assert, the record still has to be closed.
+        return torch.cuda.is_current_stream_capturing()
+    return False
+
+
+def _begin(observer: Callable[..., Observation], /, *args: Any, **kw: Any) -> _Suspended | None:
+    observation = observer(*args, **kw)
+    order = next(observation, _ABSENT)
+    return None if order is _ABSENT else _Suspended(observation, order)
+
+
+def _end(suspended: _Suspended, result: object, error: BaseException | None) -> None:
+    if error is None:
+        with contextlib.suppress(StopIteration):
+            suspended.observation.send(result)
+        return
+    closing = GeneratorExit()
+    closing.__cause__ = error
+    with contextlib.suppress(GeneratorExit, StopIteration):
+        suspended.observation.throw(closing)
+    closing.__cause__ = closing.__traceback__ = None  # No cycle may keep a failed step's tensors.
+
+
+def _restore(owner: Any, name: str, wrapper: object, own: object) -> None:
+    # If someone has wrapped our wrapper, it stays where it is and passes straight through.
+    if vars(owner).get(name) is not wrapper:
+        return
+    if own is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, own)

@@ -1,0 +1,163 @@
+"""What is measured around one update. It is numbers only, and so keeps no model alive."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from autograd_watch.capture.core.trace import SCALING, NonFiniteTrace
+from autograd_watch.errors import OUT_OF_MEMORY
+from autograd_watch.measure.pending import HostCopy, Later, Pending, copies_of, derive, known
+from autograd_watch.measure.stats import TensorStats
+from autograd_watch.measure.updates import Update
+
+T = TypeVar("T")
+
+CAVEATS = {
+    "compiled-step": "an optimizer's step, or the clipping before it, is inside torch.compile. "
+    "Gradients are read straight after backward instead. The norm after clipping is left out, "
+    "and so is a learning rate that the script sets by hand.",
+    "compiled-unread": "the first compiled step after uncompiled ones is recorded without its "
+    "gradients.",
+    "clipping-unseen": "if the script clips its gradients, they are now recorded after clipping.",
+    "scale-unknown": "a scaled loss was followed by a step that bypassed the GradScaler, so we "
+    "cannot tell whether the gradients were still scaled. They are left out.",
+    "unreadable-gradients": "gradients that are partial sums over ranks, of a tensor subclass "
+    "with its own dispatch, or on a lazy device are left out, and so is the total norm.",
+    "no-loss": "a step has no loss on record, because its gradients did not all come from calls "
+    "of backward on a single value.",
+    "gradients-edited": "an optimizer was handed gradients that had been clipped or scaled as "
+    "other tensors' gradients, and we cannot pair the two. They are left out.",
+    OUT_OF_MEMORY: "there was no memory for one of our measurements, which is left out.",
+}
+_CLIP_EPSILON = 1e-6  # What torch adds to the total norm before it divides by it.
+
+
+@dataclass(slots=True)
+class BySlot(Generic[T]):
+    """One figure for each of some tensors. A slot is a tensor's index in its `ParamSet`."""
+
+    slots: list[int]
+    figures: Later[list[T]]
+
+    def as_dict(self) -> dict[int, T]:
+        return dict(zip(self.slots, known(self.figures), strict=True))
+
+    @staticmethod
+    def joined(parts: Sequence[tuple[list[int], "BySlot[T] | None"]]) -> "BySlot[T]":
+        """Several as one. Each comes with the new slot for each of its old ones."""
+        present = [(new, part) for new, part in parts if part is not None]
+        slots = [new[slot] for new, part in present for slot in part.slots]
+        figures = (part.figures for _, part in present)
+        return BySlot(slots, derive(lambda *rows: [x for row in rows for x in row], *figures))
+
+
+class Scaling(NamedTuple):
+    """A call in which torch multiplied some gradients by `limit / total_norm`, or by 1 at most."""
+
+    slots: list[int]
+    limit: float
+    total_norm: Later[float]
+
+
+class Verdict(Enum):
+    """Whether a step's loss and gradients were finite, and if not, whether that is a fault."""
+
+    FINITE = "finite"
+    OVERFLOW = "overflow"  # A loss scale that is too high explains it.
+    FAULT = "fault"
+
+
+@dataclass(slots=True)
+class GradData:
+    """One measurement of the gradients, unscaled and before clipping, with their loss."""
+
+    loss: Later[float | None] = None
+    loss_scale: Later[float | None] = None
+    loss_was_half: bool = False  # Then scaling alone can have made it Inf.
+    norms: BySlot[float] | None = None
+    absent: Sequence[int] = ()  # The slots that are trainable, and have no gradient.
+    complete: bool = False  # Otherwise reading them failed, or was never begun.
+    is_snapshot: bool = False
+    stats: BySlot[TensorStats] | None = None
+    reread: BySlot[float] | None = None  # The norms after clipping, where no product gives them.
+    scalings: list[Scaling] = field(default_factory=list)  # Since the last read.
+    verdict: Verdict | None = None  # None until the figures have arrived.
+    trace: NonFiniteTrace | None = None
+    caveats: tuple[str, ...] = ()
+    probes: Sequence[Later[object]] = ()  # What the probes do once their counts have arrived.
+
+    def judge(self, forward: NonFiniteTrace | None = None) -> Verdict | None:
+        """The one verdict, for every device. `forward` is what tracing found before backward."""
+        loss, scale = self.loss or 0.0, self.loss_scale or 1.0
+        norms = [] if self.norms is None else self.norms.figures
+        if isinstance(loss, Pending) or isinstance(scale, Pending) or isinstance(norms, Pending):
+            return None
+        if math.isfinite(loss) and not math.isnan(sum(norms)):
+            self.verdict = Verdict.FINITE
+            return self.verdict
+        if forward is not None and not (math.isfinite(loss) and forward.may_be_a_mask):
+            overflow = forward.phase == SCALING
+        else:
+            plausible = math.isfinite(loss) or (math.isinf(loss) and self.loss_was_half)
+            overflow = scale > 1 and plausible
+        self.verdict = Verdict.OVERFLOW if overflow else Verdict.FAULT
+        return self.verdict
+
+    def take_delivery(self) -> None:
+        """The device has sent its figures."""
+        self.loss, self.loss_scale = known(self.loss), known(self.loss_scale)
+        if self.norms is not None:
+            self.norms.figures = known(self.norms.figures)
+        for probe in self.probes:
+            known(probe)
+
+    def clipped_norms(self) -> dict[int, float] | None:
+        """By slot. None if there was no clipping."""
+        last_read = self.reread or (self.norms if self.scalings else None)
+        if last_read is None:
+            return None
+        norms = last_read.as_dict()
+        for slots, limit, total_norm in self.scalings:
+            ratio = limit / (known(total_norm) + _CLIP_EPSILON)
+            factor = 1.0 if ratio > 1 else abs(ratio)
+            for slot in slots:
+                norms[slot] *= factor
+        return norms
+
+
+@dataclass(slots=True)
+class StepData:
+    """Everything that one update gives the journal."""
+
+    grads: GradData
+    is_async: bool = False  # Whether any figure can be `Pending`.
+    lr: Later[float | None] = None
+    skipped: Later[float] = False
+    snapshots: dict[str, BySlot[TensorStats]] = field(default_factory=dict)  # By kind.
+    updates: BySlot[Update] | None = None
+    leftovers: Sequence[int] = ()  # The slots that began with the last step's gradient.
+    clipping: str | None = None  # As in `records.Step`.
+    new_formula: bool = False
+
+    def copies(self) -> list[HostCopy]:
+        """What has to come from a device before this step can be written."""
+        grads = self.grads
+        figures = [self.lr, self.skipped, grads.loss, grads.loss_scale, *grads.probes]
+        for part in (grads.norms, grads.reread, self.updates, *self.snapshots.values()):
+            if part is not None:
+                figures.append(part.figures)
+        for scaling in grads.scalings:
+            figures.append(scaling.total_norm)
+        return copies_of(figures)
+
+
+class ProbeResult(NamedTuple):
+    """A `records.Clue` in the making."""
+
+    kind: str
+    step: int
+    facts: dict[str, Any]
+    slots: Sequence[int] = ()  # The stream's own tensors are named later.
+    names: Sequence[str] = ()

@@ -1,0 +1,140 @@
+"""Where a parameter's values and gradient lie. Nothing but a layout touches `.grad`.
+
+Only this rank's shard is ever read. Almost any operation on a DTensor can start a collective,
+which would hang or abort the job.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from autograd_watch.capture.core.tensor_ref import WeakTensors, dereference
+from autograd_watch.capture.params import flat_param
+from autograd_watch.capture.params.flat_param import UNSHARDED, Slice
+from autograd_watch.capture.params.readable import flattened, is_dtensor, readable, sharded
+from autograd_watch.torch_compat import local_tensor, version
+
+GradVersions = dict[int, int]
+"""Each gradient's version, by its id. It changes when one is replaced, added to or edited."""
+
+
+class Grads(NamedTuple):
+    """This rank's part of the trainable tensors' gradients."""
+
+    by_slot: dict[int, Tensor]
+    absent: list[int]
+    unreadable: bool  # Some are in neither of those.
+
+
+class Layout:
+    """Parameters that hold their own gradients: plain tensors, DTensors and FSDP1's."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._holders = WeakTensors(parameters)  # Whose `.grad` backward fills.
+        self._slots = WeakTensors(flat_param.unflattened(parameters))
+        self.tensors = self._slots  # By slot, as the model has them. They give the names.
+        self.is_sharded = any(map(sharded, parameters))
+        self.is_direct = not self.is_sharded  # `grads` gives the very tensors that torch clips.
+
+    def grads(self, frozen: bool = False) -> Grads:
+        """A frozen tensor can keep a stale gradient, so it counts only if all are frozen."""
+        by_slot, absent, unreadable = {}, [], False
+        for slot, tensor in enumerate(map(dereference, self._slots.refs)):
+            if tensor is None or not (frozen or tensor.requires_grad):
+                continue
+            grad = tensor.grad
+            if grad is None:
+                absent.append(slot)
+            elif type(grad) is Tensor and (grad.is_cpu or grad.is_cuda) and not grad.is_nested:
+                by_slot[slot] = grad
+            elif _is_partial(grad, tensor) or local(grad) is None:
+                unreadable = True
+            else:
+                by_slot[slot] = local(grad)
+        if by_slot or absent or unreadable or frozen:
+            return Grads(by_slot, [] if frozen else absent, unreadable)
+        return self.grads(frozen=True)
+
+    def weights(self) -> dict[int, Tensor]:
+        """This rank's values of the tensors that `grads` covers."""
+        live = {slot: t for slot, t in enumerate(self._slots.get()) if t is not None}
+        trainable = [slot for slot, tensor in live.items() if tensor.requires_grad]
+        held = {slot: local(live[slot]) for slot in trainable or self.grads().by_slot}
+        return {slot: weight for slot, weight in held.items() if weight is not None}
+
+    def parameters(self) -> list[Tensor]:
+        """As the optimizer has them."""
+        return self._holders.alive()
+
+    def whole_grads(self) -> list[Any]:
+        """Each `.grad` as it is, or None. They are for comparing, and may not be readable."""
+        holders = map(dereference, self._holders.refs)
+        return list(map(getattr, holders, repeat("grad"), repeat(None)))
+
+    def grad_versions(self) -> GradVersions:
+        """It reads no values. An inference tensor has no version."""
+        versions = {}
+        for holder in map(dereference, self._holders.refs):
+            grad = None if holder is None else holder.grad
+            if grad is not None:
+                versions[id(grad)] = 0 if grad.is_inference() else version(grad)
+        return versions
+
+    def weight_versions(self) -> list[int]:
+        """They change when the weights do, unless by a fused kernel or through `.data`."""
+        return [0 if weight.is_inference() else version(weight) for weight in self.parameters()]
+
+    def side_of(self, grads: Sequence[Tensor]) -> "Layout":
+        """The layout through which these gradients of ours are to be read."""
+        return self
+
+
+def local(tensor: Tensor) -> Any:
+    """The values that this rank holds, or None if they cannot be read."""
+    if type(tensor) is Slice:
+        return tensor.weight()
+    held: Any = tensor
+    if is_dtensor(held):
+        held = local_tensor(held)
+        if type(held).__name__ == "AsyncCollectiveTensor":  # The optimizer is about to wait too.
+            held = held.trigger_wait()
+    return held if readable(held) else None
+
+
+def _is_partial(grad: Any, parameter: Tensor) -> bool:
+    return is_dtensor(grad) and grad.placements != getattr(parameter, "placements", None)
+
+
+def shard_of(tensor: Any) -> tuple[int, int]:
+    """Which shard this rank holds, and of how many. Replicas hold the same one."""
+    if not is_dtensor(tensor):
+        return flat_param.about(tensor).shard if flattened(tensor) else UNSHARDED
+    mesh, (index, count) = tensor.device_mesh, UNSHARDED
+    for axis, at in enumerate(mesh.get_coordinate() or ()):
+        if not tensor.placements[axis].is_replicate():
+            index, count = index * mesh.size(axis) + at, count * mesh.size(axis)
+    return index, count
+
+
+def whole_shape(tensor: Tensor) -> list[int]:
+    return flat_param.about(tensor).shape if flattened(tensor) else list(tensor.shape)
+
+
+def with_grads(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.grad is not None]
+
+
+def grads_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor.grad for tensor in tensors if tensor.grad is not None]
+
+
+def clippable(parameter: Any) -> Tensor:
+    """Torch cannot clip a sparse gradient, so it is handed the stored values in its place."""
+    holder: Tensor = parameter
+    if parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.coalesce()
+        holder = parameter.grad.values().detach()
+        holder.grad = holder.detach()
+    return holder

@@ -1,0 +1,110 @@
+"""The tensors that one optimizer updates, listed once and then only checked."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autograd_watch.capture.core.tensor_ref import WeakTensors, dereference
+from autograd_watch.capture.params import master_weights
+from autograd_watch.capture.params.layouts import Layout
+from autograd_watch.capture.params.readable import has_values, readable
+from autograd_watch.measure.backends import Backends
+from autograd_watch.measure.tensors import Number
+
+_traits = attrgetter("__class__", "dtype", "device")
+_PAIRING_TRIES = 32
+
+
+class ParamSet:
+    """It never changes, and is replaced when the tensors do. A tensor's index in it is its slot.
+
+    A tensor with no values, such as a lazy layer's before its first call, has no slot.
+    """
+
+    def __init__(self, listed: Sequence[Tensor], backends: Backends, layout: Layout | None = None):
+        # Torch only warns about a parameter that is listed twice.
+        usable = list({id(p): p for p in listed if has_values(p)}.values())
+        self.layout = layout or Layout(usable)
+        self.ids = frozenset(map(id, [*usable, *self.layout.tensors.alive()]))
+        self.backend = backends.for_weight(usable[0]) if usable else backends.immediate
+        self.is_cpu = bool(usable) and usable[0].is_cpu
+        self.is_float16 = bool(usable) and usable[0].dtype == torch.float16
+        self.listed = WeakTensors(listed)
+        # `Module.to` and a lazy layer's first call change a parameter, and keep the object.
+        changeable = [*usable[:1], *(p for p in listed if id(p) not in self.ids)]
+        self.changeable, self.traits = WeakTensors(changeable), list(map(_traits, changeable))
+
+
+class ParamSource:
+    """Tensors with no one optimizer: updated by hand, or each by its own during backward."""
+
+    def __init__(self, kind: str, created_at: int, backends: Backends) -> None:
+        self.kind, self.created_at, self._backends = kind, created_at, backends
+        self.params = ParamSet([], backends)
+        self.lr_group = 0  # The parameter group whose rate is recorded.
+        self.pairing_tries = _PAIRING_TRIES  # Its tensors may turn out to be master weights.
+
+    def refresh(self) -> ParamSet:
+        return self.params
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        own, listed = self.params.layout.parameters(), self.params.listed.refs
+        everything = list({id(tensor): tensor for tensor in [*own, *tensors]}.values())
+        same = len(everything) == len(own) == len(listed)
+        if not same or list(map(_traits, self.params.changeable.alive())) != self.params.traits:
+            self.params = ParamSet(everything, self._backends)
+
+    def pair_with(self, leaves: Sequence[Tensor]) -> None:
+        layout = master_weights.pair(self.params.layout.parameters(), leaves)
+        self.pairing_tries = 0 if layout else max(0, self.pairing_tries - 1)
+        if layout is not None:
+            self.params = ParamSet(self.params.listed.alive(), self._backends, layout)
+
+    def lr(self) -> Number | None:
+        return None
+
+    def settings(self) -> dict[str, str]:
+        return {}
+
+
+class OptimizerSource(ParamSource):
+    """Anything with `param_groups`: a torch optimizer, or fastai's. It is held weakly."""
+
+    def __init__(
+        self, optimizer: Any, created_at: int, backends: Backends, gone: Callable[[Any], object]
+    ) -> None:
+        super().__init__(type(optimizer).__name__, created_at, backends)
+        self.optimizer = weakref.ref(optimizer, gone)
+
+    def refresh(self) -> ParamSet:
+        """Groups are added and models moved at any time. The check makes no call for a tensor."""
+        listed: list[Tensor] = []
+        for group in getattr(self.optimizer(), "param_groups", ()):
+            listed += group["params"]
+        old = self.params
+        if (
+            len(listed) != len(old.listed.refs)
+            or not all(map(is_, listed, map(dereference, old.listed.refs)))
+            or list(map(_traits, map(dereference, old.changeable.refs))) != old.traits
+        ):
+            self.params = ParamSet(listed, self._backends)
+            if isinstance(old.layout, master_weights.MasterWeights):
+                self.pair_with(old.layout.tensors.alive())
+        return self.params
+
+    def lr(self) -> Number | None:
+        groups = getattr(self.optimizer(), "param_groups", None)
+        lr: Any = groups[self.lr_group].get("lr") if groups else None
+        if isinstance(lr, Tensor):
+            return lr.reshape(()) if lr.numel() == 1 and readable(lr) else None
+        return float(lr) if hasattr(lr, "__float__") else None
+
+    def settings(self) -> dict[str, str]:
+        groups = getattr(self.optimizer(), "param_groups", None)
+        group = groups[self.lr_group] if groups else {}
+        plain = (bool, int, float, str, tuple)
+        return {str(name): str(value) for name, value in group.items() if isinstance(value, plain)}

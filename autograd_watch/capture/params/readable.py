@@ -1,0 +1,45 @@
+"""Which tensors we may read."""
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from autograd_watch.measure.tensors import DEVICES
+from autograd_watch.torch_compat import IS_FLAT_PARAM, IS_FLATTENED
+
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+
+
+def readable(tensor: Tensor) -> bool:
+    """False where reading could start a collective, or would see only a part of the values."""
+    return (
+        type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        and (tensor.is_cpu or tensor.device.type in DEVICES)
+        and not tensor.is_nested
+    )
+
+
+def in_memory(tensor: Tensor) -> bool:
+    """After a layer's forward, FSDP frees its weights' storage. Reading them would crash."""
+    if not readable(tensor):
+        return False
+    return tensor.layout != torch.strided or bool(tensor.untyped_storage().nbytes())
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def flattened(parameter: Tensor) -> bool:
+    """FSDP's first version hands the optimizer plain tensors that are one rank's shard."""
+    return IS_FLAT_PARAM in vars(parameter) or IS_FLATTENED in vars(parameter)
+
+
+def sharded(parameter: Tensor) -> bool:
+    return is_dtensor(parameter) or flattened(parameter)
+
+
+def has_values(parameter: Tensor) -> bool:
+    """False for a lazy layer that has not run, and for a stand-in that a model is traced with."""
+    fake = type(parameter).__name__ in ("FakeTensor", "FunctionalTensor")
+    return not (fake or is_lazy(parameter) or parameter.is_meta)

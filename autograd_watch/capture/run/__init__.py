@@ -1,0 +1,1 @@
+"""Gives each step its run, stream and number, and writes it."""

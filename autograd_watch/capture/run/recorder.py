@@ -1,0 +1,161 @@
+"""One run's steps that have been measured and not yet written. They are written in order.
+
+An accelerator's figures arrive a step or more later. Quick steps wait too, for a quarter of a
+second, because writing many together costs a fraction of writing each with cold caches.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from autograd_watch import records
+from autograd_watch.capture.core.step_data import CAVEATS, ProbeResult, StepData, Verdict
+from autograd_watch.capture.run import to_records
+from autograd_watch.capture.run.schedule import Schedule
+from autograd_watch.errors import Health
+from autograd_watch.measure.pending import known
+from autograd_watch.measure.transit import Transfer
+
+_GATHERING, _IDLE = 0.25, 0.25  # Seconds.
+_LONGEST_WAIT = 10.0  # For a device at the end. It may have hung or crashed.
+
+Locked = Callable[[Callable[[], Any]], Any]
+"""Calls a function while no other thread is in our code, unless we have been switched off."""
+
+
+class Sink(Protocol):
+    """Where a run's records go. Writing after `end` resumes the run."""
+
+    health: Health
+    every: int | None
+    stream_names: set[str]  # Those in use in its MLflow run, by earlier journals too.
+
+    def write(
+        self, description: records.Stream, found: Sequence[records.Record], clock: int
+    ) -> None:
+        """All the records of one step, with `distributed.clock()` as of its update."""
+
+    def write_epoch(self, epoch: records.Epoch) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def end(self, status: str, lost_steps: int) -> None: ...
+
+    def explain(self, stream: str, step: int) -> str | None:
+        """The finding about a non-finite step that has just been written."""
+
+
+class PlacedStep(NamedTuple):
+    """A step that has been made, with what its stream knows of it."""
+
+    description: records.Stream
+    number: int
+    time: float
+    clock: int
+    positions: list[int]  # In the stream, by slot.
+    data: StepData
+    origin: records.Origin | None
+    clues: list[ProbeResult]  # Whatever is in it when the step is written goes with it.
+    schedule: Schedule
+
+
+class Recorder:
+    """One run's queue, sink and `Health`. It knows no tensor and no tracker."""
+
+    def __init__(self, sink: Sink, locked: Locked) -> None:
+        self.sink, self.health, self.every = sink, sink.health, sink.every
+        self.lost_steps = 0
+        self.interrupted = False  # A framework has hidden a Ctrl-C since the last step.
+        self._locked = locked
+        self._queue: deque[tuple[PlacedStep | records.Epoch, Transfer | None]] = deque()
+        self._faulty: set[str] = set()  # The streams whose last step was.
+        self._due = 0.0
+        self._timer: threading.Thread | None = None
+
+    def submit(self, step: PlacedStep) -> None:
+        data, self.interrupted = step.data, False
+        self._queue.append((step, Transfer(data.copies()) if data.is_async else None))
+        quiet = data.grads.verdict is Verdict.FINITE and not (data.snapshots or step.origin)
+        if not quiet or time.monotonic() >= self._due:
+            self.drain()
+        if self._queue and self._timer is None:
+            timer = threading.Thread(target=self._when_idle, name=__name__, daemon=True)
+            timer.start()
+            self._timer = timer
+
+    def submit_epoch(self, epoch: records.Epoch) -> None:
+        self._queue.append((epoch, None))
+        self.drain()
+
+    def drain(self, wait: float = 0.0) -> None:
+        """Write whatever has arrived."""
+        while self._queue:
+            item, transfer = self._queue[0]
+            if transfer is not None and not transfer.arrived(wait):
+                break
+            self._queue.popleft()
+            if isinstance(item, records.Epoch):
+                self.sink.write_epoch(item)
+                continue
+            self.lost_steps += 1  # Until it is written. A signal's handler can raise at any point.
+            self.lost_steps -= bool(self.health.guard("records", self._write, item, transfer))
+        self.sink.flush()
+        self._due = time.monotonic() + _GATHERING
+
+    def drain_all(self) -> None:
+        self.drain(_LONGEST_WAIT)
+        if self._queue:
+            message = "the last steps are left out: the device never ran them."
+            self.health.warn("device-silent", message)
+            self.lost_steps += sum(transfer is not None for _, transfer in self._queue)
+            self._queue = deque(entry for entry in self._queue if entry[1] is None)
+            self.drain()
+
+    def close(self, status: str) -> None:
+        self.drain_all()
+        # With the hooks off, we do not know how many steps were made.
+        lost = max(self.lost_steps, "step-hooks" in self.health.failed)
+        self.sink.end("KILLED" if self.interrupted and status == "FINISHED" else status, int(lost))
+
+    def _write(self, step: PlacedStep, transfer: Transfer | None) -> bool:
+        grads, stream, origin = step.data.grads, step.description.stream, step.origin
+        if transfer is not None:
+            transfer.deliver()
+            grads.take_delivery()
+        judged_late = grads.verdict is None
+        verdict = grads.verdict or grads.judge()
+        assert verdict is not None
+        if judged_late and verdict is Verdict.FAULT:
+            # Those gradients are gone, so the next are described and the origin is inferred.
+            if not step.data.snapshots and verdict not in step.schedule.verdicts_seen:
+                step.schedule.take_next()
+            if stream not in self._faulty and not math.isfinite(known(grads.loss) or 0.0):
+                origin = records.Origin(stream, step.number, "forward")
+        (self._faulty.add if verdict is Verdict.FAULT else self._faulty.discard)(stream)
+        step.schedule.verdicts_seen.add(verdict)
+        for caveat in grads.caveats:
+            self.health.warn(caveat, CAVEATS[caveat])
+        about = step.description, step.number, step.time, step.positions
+        found = to_records.of_step(*about, step.data, step.clues)
+        step.clues.clear()
+        self.sink.write(step.description, [origin, *found] if origin else found, step.clock)
+        return True
+
+    def _when_idle(self) -> None:
+        """Training may pause, hang or be killed after any step."""
+        while True:
+            time.sleep(_IDLE)
+            if not self._locked(self._drain_if_left):
+                return
+
+    def _drain_if_left(self) -> bool:
+        if time.monotonic() < self._due:
+            return True
+        if not self._queue:
+            self._timer = None
+            return False
+        self.health.guard("records", self.drain)
+        return True

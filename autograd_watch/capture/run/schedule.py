@@ -1,0 +1,33 @@
+"""When snapshots are taken."""
+
+from autograd_watch.capture.core.step_data import Verdict
+
+_PER_DOUBLING_BITS = 3
+
+
+def latest(step: int, every: int | None) -> int:
+    """The last scheduled step at or before `step`.
+
+    The automatic schedule is each of the first 16 steps, then eight for each doubling of the
+    step number. It depends on nothing else, so every process agrees on it.
+    """
+    return step - step % _stride(step, every)
+
+
+def _stride(step: int, every: int | None) -> int:
+    return every or 1 << max(0, step.bit_length() - 1 - _PER_DOUBLING_BITS)
+
+
+class Schedule:
+    """One stream's. Its first step with each verdict is a snapshot too."""
+
+    def __init__(self, every: int | None) -> None:
+        self.due_from = 0  # A scheduled step that was never taken is made up for.
+        self.verdicts_seen = {Verdict.FINITE}
+        self._every = every
+
+    def taken(self, step: int) -> None:
+        self.due_from = latest(step, self._every) + _stride(step, self._every)
+
+    def take_next(self) -> None:
+        self.due_from = 0

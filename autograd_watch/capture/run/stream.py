@@ -1,0 +1,216 @@
+"""A stream: the steps of one optimizer, and of those that take over its parameters."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
+
+from torch import Tensor
+from torch.nn import Module
+
+from autograd_watch import records
+from autograd_watch.capture.core import distributed
+from autograd_watch.capture.core.loop import PLAIN_LOOP, TrainingLoop
+from autograd_watch.capture.core.step_data import BySlot, ProbeResult, StepData
+from autograd_watch.capture.core.tensor_ref import WeakTensors
+from autograd_watch.capture.core.trace import NonFiniteTrace
+from autograd_watch.capture.params import layouts, names
+from autograd_watch.capture.params.param_set import ParamSet, ParamSource
+from autograd_watch.capture.run.recorder import PlacedStep, Recorder
+from autograd_watch.capture.run.schedule import Schedule
+from autograd_watch.errors import Health
+from autograd_watch.measure.stats import TensorStats
+
+tick = itertools.count(1).__next__
+"""Orders events: whether an optimizer was built before or after another one's last step."""
+
+Signature = tuple[tuple[int, ...], ...]
+ModuleOutput = tuple[weakref.ref[Module], str, TensorStats]
+
+_trainable = attrgetter("requires_grad")
+
+
+def signature(tensors: Sequence[Tensor]) -> Signature:
+    """Alike for copies of one model, and for one input perturbation at any batch size."""
+    return tuple(tuple(tensor.shape[1:]) for tensor in tensors)
+
+
+def name_tensors(tensors: Sequence[Tensor], loop: TrainingLoop, health: Health) -> names.Naming:
+    return health.guard("names", names.name, tensors, loop.model()) or names.Naming({})
+
+
+@dataclass(slots=True)
+class Place:
+    """Where a coming step will be recorded."""
+
+    stream: "Stream"
+    number: int
+    snapshot_due: bool
+    positions: list[int] | None = None  # By slot. None while the place is only foreseen.
+
+
+class Stream:
+    """Gives each tensor a name and a position that last, and numbers the steps."""
+
+    def __init__(self, recorder: Recorder, description: records.Stream, source: ParamSource):
+        self.recorder, self.description = recorder, description
+        self.created_at = source.created_at
+        self.signature = signature(source.params.layout.tensors.alive())
+        self.schedule = Schedule(recorder.every)
+        self.last_step: int | None = None
+        self.last_tick = 0
+        self.modules: dict[int, tuple[weakref.ref[Module], str]] = {}
+        self._loop: weakref.ref[TrainingLoop] | None = None
+        self._tensors = WeakTensors()  # By position.
+        self._shards: dict[int, list[int]] = {}
+        self._trained: set[int] = set()
+        self._params: ParamSet | None = None  # The last to step here, and its slots' positions.
+        self._positions: list[int] = []
+
+    def tensors(self) -> list[Tensor]:
+        return self._tensors.alive()
+
+    def trained(self) -> set[int]:
+        """The ids of those that have been trainable. A frozen backbone can serve many trainings."""
+        tensors = set(map(id, self.tensors()))
+        return tensors & self._trained if self._trained else tensors
+
+    def positions(self) -> dict[int, int]:
+        """By the id of each tensor that is alive."""
+        return {id(t): at for at, t in enumerate(self._tensors.get()) if t is not None}
+
+    def add(self, tensors: Sequence[Tensor], naming: names.Naming) -> None:
+        order = {key: at for at, key in enumerate(naming.names)}
+        self._trained &= set(map(id, self.tensors()))
+        self.modules |= names.of_modules(naming)
+        was = self.description
+        rows = dict(zip(was.names, zip(was.shapes, was.dtypes, strict=True), strict=True))
+        holders = dict(zip(was.names, self._tensors.get(), strict=True))
+        # A tensor that has left the model, as a replaced head has, gives up its name and place.
+        taken = {label for label, holder in holders.items() if id(holder) in naming.family}
+        index = {label: at for at, label in enumerate(rows)}
+        for tensor in sorted(tensors, key=lambda t: order.get(id(t), len(order))):
+            named = naming.names.get(id(tensor))
+            label = names.unused(named or f"tensor_{len(rows)}", taken if named else rows)
+            taken.add(label)
+            holders[label] = tensor
+            self._shards[index.setdefault(label, len(index))] = list(layouts.shard_of(tensor))
+            rows[label] = layouts.whole_shape(tensor), str(tensor.dtype).removeprefix("torch.")
+        shapes, dtypes = (list(column) for column in zip(*rows.values(), strict=True))
+        shards = [self._shards[at] for at in range(len(rows))]
+        shards = shards if any(count > 1 for _, count in shards) else []
+        self._tensors, self._params = WeakTensors(holders.values()), None
+        self.description = replace(
+            was, names=list(rows), shapes=shapes, dtypes=dtypes, pieces=shards
+        )
+
+    def take_over(self, tensors: Sequence[Tensor]) -> None:
+        """Continue with a fresh copy of the tensors, matched by their order in the optimizer."""
+        self._trained.clear()
+        by_position = dict(zip(self._positions, tensors, strict=False))
+        self._tensors = WeakTensors(map(by_position.get, range(len(self.description.names))))
+
+    def foresee(self, loop: TrainingLoop) -> Place | None:
+        """None if the framework's numbering has gone back, which makes this a new training."""
+        number, last = None if loop is PLAIN_LOOP else loop.step(), self.last_step
+        if number is None:
+            number = 0 if last is None else last + 1
+        # Within one loop a number comes twice when an optimizer steps twice in a batch.
+        elif last is not None and (number < last or (number == last and not self.within(loop))):
+            return None
+        return Place(self, number, number >= self.schedule.due_from)
+
+    def within(self, loop: TrainingLoop) -> bool:
+        return self._loop is not None and self._loop() is loop
+
+    def enter(self, source: ParamSource, loop: TrainingLoop) -> list[int]:
+        """A step of `source` begins here. Gives the position of each of its slots."""
+        changed = source.params is not self._params
+        if changed:
+            self._take_in(source, loop)
+        if changed or len(self._trained) < len(self._positions):
+            self._trained.update(map(id, filter(_trainable, source.params.layout.tensors.alive())))
+        self._loop, self.last_tick = weakref.ref(loop), tick()
+        return self._positions
+
+    def _take_in(self, source: ParamSource, loop: TrainingLoop) -> None:
+        tensors, positions = source.params.layout.tensors, self.positions()
+        new = [tensor for tensor in tensors.alive() if id(tensor) not in positions]
+        if new:
+            self.add(new, name_tensors(tensors.alive(), loop, self.recorder.health))
+            positions = self.positions()
+        self._params = source.params
+        self._positions = [positions.get(id(tensor), -1) for tensor in tensors.get()]
+        if source.kind != self.description.optimizer:
+            changes = {"optimizer": source.kind, "settings": source.settings()}
+            self.description = replace(self.description, **changes)  # type: ignore[arg-type]
+
+    def record(
+        self,
+        place: Place,
+        data: StepData,
+        clues: list[ProbeResult],
+        outputs: Sequence[ModuleOutput],
+    ) -> None:
+        """To be called after the update. What needs the model is done now, and the rest later."""
+        assert place.positions is not None
+        previous, self.last_step = self.last_step, place.number
+        if data.grads.is_snapshot or (data.snapshots and data.grads.norms is None):
+            self.schedule.taken(place.number)
+        if outputs:
+            data.snapshots["activation"] = self._own_outputs(outputs)
+        trace, origin = data.grads.trace, None
+        if trace is not None:
+            began = previous if trace.earlier and previous is not None else place.number
+            origin = self._origin(trace, began)
+        when = place.number, time.time(), distributed.clock()
+        self.recorder.submit(
+            PlacedStep(self.description, *when, place.positions, data, origin, clues, self.schedule)
+        )
+
+    def lose(self, place: Place) -> None:
+        """This step was made, and cannot be recorded."""
+        self.last_step = place.number
+        self.recorder.lost_steps += 1
+
+    def _module_name(self, module: Module | None) -> str | None:
+        reference, label = self.modules.get(id(module), (None, None))
+        return label if reference is not None and reference() is module else None
+
+    def _own_outputs(self, outputs: Sequence[ModuleOutput]) -> BySlot[TensorStats]:
+        """Those of this stream's modules, by position. New ones are added to its description."""
+        index = {label: at for at, label in enumerate(self.description.activations)}
+        rows = {}
+        for module, part, stats in outputs:
+            label = self._module_name(module())
+            if label is not None:
+                rows[index.setdefault(label + part, len(index))] = stats
+        if len(index) > len(self.description.activations):
+            self.description = replace(self.description, activations=list(index))
+        return BySlot(list(rows), list(rows.values()))
+
+    def _origin(self, trace: NonFiniteTrace, step: int) -> records.Origin:
+        tensors = trace.parameters.alive()
+        labels = {key: self.description.names[at] for key, at in self.positions().items()}
+        strangers = [tensor for tensor in tensors if id(tensor) not in labels]
+        if strangers:
+            labels |= name_tensors(strangers, PLAIN_LOOP, self.recorder.health).names
+        where = [labels[id(tensor)] for tensor in tensors if id(tensor) in labels]
+        module = None if trace.module is None else trace.module()
+        if module is not None:
+            where = [self._module_name(module) or type(module).__name__]
+        elif trace.phase in ("input", "forward"):
+            where = [label.rpartition(".")[0] or label for label in where]
+        return records.Origin(
+            self.description.stream,
+            step,
+            trace.phase,
+            observed=trace.observed,
+            operation=trace.operation,
+            where=where,
+            relation=trace.relation,
+            tensor=trace.tensor,
+            **({} if trace.elements is None else asdict(trace.elements)),
+        )

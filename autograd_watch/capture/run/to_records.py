@@ -1,0 +1,116 @@
+"""A measured step, as the journal's records."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from autograd_watch import columns
+from autograd_watch.capture.core.step_data import ProbeResult, StepData, Verdict
+from autograd_watch.measure.pending import known
+from autograd_watch.measure.stats import TensorStats
+from autograd_watch.measure.updates import NO_UPDATE
+from autograd_watch.moments import total_norm
+from autograd_watch.records import (
+    NO_GRADIENT,
+    NOT_READ,
+    Clue,
+    Floats,
+    Record,
+    Snapshot,
+    Step,
+    Stream,
+)
+
+_FLOAT32_RANGE = (1e-37, 1e38)
+
+
+def of_step(
+    about: Stream,
+    number: int,
+    time: float,
+    positions: list[int],
+    data: StepData,
+    clues: Sequence[ProbeResult],
+) -> list[Record]:
+    """All of its figures must have arrived. A slot whose tensor has gone has position -1."""
+    grads = data.grads
+    norms = {} if grads.norms is None else grads.norms.as_dict()
+    clipped, whole = grads.clipped_norms(), "unreadable-gradients" not in grads.caveats
+    leftovers = list(map(positions.__getitem__, data.leftovers))
+    step = Step(
+        stream=about.stream,
+        step=number,
+        time=time,
+        norms=_row(about, positions, norms, grads.absent),
+        loss=known(grads.loss),
+        lr=known(data.lr),
+        grad_norm=total_norm(norms.values()) if norms and whole else None,
+        grad_norm_clipped=total_norm(clipped.values()) if clipped and whole else None,
+        loss_scale=known(grads.loss_scale),
+        finite=grads.verdict is Verdict.FINITE,
+        skipped=bool(known(data.skipped)),
+        caveat=grads.caveats[0] if grads.caveats else None,
+        leftovers=len(leftovers),
+        first_leftover=min(leftovers, default=0),
+        clipping=data.clipping,
+        new_formula=data.new_formula,
+        clipped_norms=_row(about, positions, clipped, grads.absent)
+        if clipped and about.pieces
+        else None,
+    )
+    found: list[Record] = [step]
+    if data.snapshots:
+        found += _snapshots(step, positions, data)
+    for clue in clues:
+        own = [about.names[positions[slot]] for slot in clue.slots if slot < len(positions)]
+        found.append(Clue(about.stream, clue.step, clue.kind, [*own, *clue.names], clue.facts))
+    return found
+
+
+def _row(
+    about: Stream, positions: list[int], norms: Mapping[int, float], absent: Sequence[int]
+) -> Floats:
+    """As float32 wherever that loses no value: these are most of a journal's bytes."""
+    row = [NOT_READ] * (len(about.names) + 1)  # The last takes position -1.
+    for slot in absent:
+        row[positions[slot]] = NO_GRADIENT
+    (low, high), wide = _FLOAT32_RANGE, False
+    for slot, norm in norms.items():
+        row[positions[slot]] = norm
+        wide = wide or norm > high or 0 < norm < low
+    return np.array(row[:-1], "<f8" if wide else "<f4")
+
+
+def _snapshots(step: Step, positions: list[int], data: StepData) -> list[Snapshot]:
+    found = []
+    for kind in columns.SNAPSHOT_KINDS.values():
+        rows = data.snapshots[kind.name].as_dict() if kind.name in data.snapshots else {}
+        if kind.name == "weight":
+            updates = {} if data.updates is None else data.updates.as_dict()
+            for slot, stats in rows.items():
+                pairs = zip(columns.UPDATE_COLUMNS, updates.get(slot, NO_UPDATE), strict=True)
+                rows[slot] = stats._replace(columns=stats.columns | {c.name: x for c, x in pairs})
+        if kind.of_parameters:
+            rows = {positions[slot]: rows[slot] for slot in sorted(rows, key=positions.__getitem__)}
+            rows.pop(-1, None)
+        if rows:
+            found.append(_snapshot(step, kind, rows))
+    return found
+
+
+def _snapshot(step: Step, kind: columns.SnapshotKind, rows: Mapping[int, TensorStats]) -> Snapshot:
+    counts = np.concatenate([row.counts for row in rows.values()])
+    return Snapshot(
+        stream=step.stream,
+        step=step.step,
+        time=step.time,
+        kind=kind.name,
+        tensors=np.array(list(rows), "<i4"),
+        offsets=np.cumsum([0, *(len(row.bins) for row in rows.values())], dtype="<i8"),
+        bins=np.concatenate([row.bins for row in rows.values()]),
+        counts=counts.astype("<i4" if counts.max(initial=0) < 2**31 else "<i8"),
+        columns={
+            name: np.array([row.columns[name] for row in rows.values()])
+            for name in kind.column_names
+        },
+    )

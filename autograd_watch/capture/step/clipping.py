@@ -1,0 +1,84 @@
+"""The norms after clipping. Where torch only multiplied by a factor, they need no second read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autograd_watch.capture.core.step_data import BySlot, GradData, Scaling
+from autograd_watch.capture.core.tensor_ref import TensorRef
+from autograd_watch.capture.params.layouts import GradVersions
+from autograd_watch.capture.params.param_set import ParamSet
+from autograd_watch.measure.tensors import Number
+from autograd_watch.torch_compat import base, version
+
+MEASURING_ONLY = 1e6  # People call clip_grad_norm_ with a limit like this just to get the norm.
+# In these the product is within 3e-8 of what is stored. In bfloat16 it can be 2e-3 out.
+_EXACT = (torch.float32, torch.float64)
+
+
+class Clip(NamedTuple):
+    """A call that is about to clip these gradients."""
+
+    grads: Sequence[Tensor]
+    limit: float
+    total_norm: object = None  # Torch's own, if it is about to scale them by it.
+    only: Tensor | None = None  # The parameter, where it was given just one.
+
+
+@dataclass(slots=True)
+class ClipLog:
+    """What clipping does to the gradients after `data` has been measured from them."""
+
+    data: GradData
+    params: ParamSet
+    versions: GradVersions
+    slots: dict[int, int] = field(default_factory=dict)  # By the id of each that was read.
+    # One of them, if they were assigned. No backward pass will then tell us of the next ones.
+    assigned: TensorRef | None = None
+    clipped: bool = False
+    exact: bool = True  # Whether the factors so far give the norms.
+    _edits: dict[int, int] = field(default_factory=dict)  # Views of one tensor share a version.
+
+    def add(self, clip: Clip) -> None:
+        """Its work depends on the gradients that are clipped, and not on how many we have."""
+        slots, total_norm, direct = [], clip.total_norm, self.params.layout.is_direct
+        own = not direct
+        for grad in clip.grads:
+            if id(grad) in self.versions:
+                own, whole = True, base(grad)
+                counter = id(grad) if whole is None else whole.data_ptr()
+                self._edits[counter] = self._edits.get(counter, 0) + 1
+                self.exact &= grad.dtype in _EXACT
+                if id(grad) in self.slots:
+                    slots.append(self.slots[id(grad)])
+        if not own:
+            return
+        self.clipped = True
+        plain = type(total_norm) is Tensor and total_norm.dtype in _EXACT and not total_norm.dim()
+        self.exact &= direct and plain
+        if self.exact and isinstance(total_norm, Tensor):
+            self.data.scalings.append(
+                Scaling(slots, clip.limit, self.params.backend.fetch(total_norm))
+            )
+
+    def finish(self, loss_scale: Number) -> bool:
+        """Read the gradients again, unless their versions show the factors and nothing else.
+
+        False if the script has thrown them away.
+        """
+        explained, count = self.exact, 0
+        for grad in self.params.layout.whole_grads():
+            if grad is not None:
+                whole, count = base(grad), count + 1
+                edits = self._edits.get(id(grad) if whole is None else whole.data_ptr(), 0)
+                then = self.versions.get(id(grad))
+                explained = explained and not grad.is_inference() and version(grad) - edits == then
+        if self.data.norms is not None and not (explained and count == len(self.versions)):
+            self.data.scalings, self.data.reread = [], None
+            grads = self.params.layout.grads().by_slot
+            norms = self.params.backend.norms(list(grads.values()), loss_scale)
+            self.data.reread = BySlot(list(grads), norms)
+        return count > 0

@@ -1,0 +1,142 @@
+"""The opt-in guards: the only code of ours that changes training.
+
+They do not depend on a step's being recorded. Every rank must do the same, or replicas drift.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autograd_watch.capture.core.distributed import several_ranks
+from autograd_watch.capture.core.loop import TrainingLoop
+from autograd_watch.capture.core.step_data import GradData, Verdict
+from autograd_watch.capture.params import layouts
+from autograd_watch.capture.params.layouts import Layout
+from autograd_watch.capture.params.readable import readable
+from autograd_watch.capture.step.tracker import OptimizerTracker
+from autograd_watch.config import Config
+from autograd_watch.errors import Health, NonFiniteError
+from autograd_watch.measure.backends import cpu
+from autograd_watch.measure.pending import known
+
+
+class Guards:
+    """Clips, and stops an update that is not finite, as the options ask."""
+
+    def __init__(self, options: Config) -> None:
+        self._options = options
+        self._clips = options.clip_norm is not None or options.clip_value is not None
+        self.may_stop = options.on_nonfinite != "warn"
+        self.on = self._clips or self.may_stop
+
+    def unavailable(self, case: str, health: Health) -> None:
+        if self.on:
+            message = f"clip_norm, clip_value and on_nonfinite have no effect on {case}."
+            health.warn("guards-unavailable", message)
+
+    def would_stop(self, tracker: OptimizerTracker) -> bool:
+        layout = tracker.source.params.layout
+        return self.may_stop and _reachable(layout) and _faulty(layout, GradData(), False)
+
+    def allow(
+        self,
+        tracker: OptimizerTracker,
+        optimizer: Any,
+        loop: TrainingLoop,
+        *,
+        dropped: bool = False,
+        in_time: bool = True,
+        just_read: bool = True,
+    ) -> bool:
+        """Clip, and say whether to make the update. `dropped`: a loss scaler has said no.
+
+        Unless the open step has `just_read` these gradients, its figures are of earlier ones.
+        """
+        data = tracker.step.data.grads if just_read and tracker.step else GradData()
+        arguments = tracker, optimizer, loop, data, dropped, in_time
+        return not self.on or tracker.health.guard("guards", self._allow, *arguments) is not False
+
+    def _allow(
+        self,
+        tracker: OptimizerTracker,
+        optimizer: Any,
+        loop: TrainingLoop,
+        data: GradData,
+        dropped: bool,
+        in_time: bool,
+    ) -> bool:
+        layout = tracker.source.refresh().layout
+        if not _reachable(layout):
+            self.unavailable("gradients that we cannot read, such as sharded ones", tracker.health)
+            return True
+        # A learning-rate finder is meant to blow up.
+        if in_time and self.may_stop and not loop.is_tuning and _faulty(layout, data, dropped):
+            if tracker.step is not None:
+                tracker.step.data.skipped = True
+            if self._options.on_nonfinite == "raise":
+                raise NonFiniteError(_finding(tracker))
+            return False
+        if self._clips and not dropped:
+            parameters = _in_model_order(layouts.with_grads(layout.parameters()), loop)
+            _unscale(optimizer, parameters)
+            tracker.clip_for_guard(partial(_clip, parameters, self._options), data)
+        return True
+
+
+def _reachable(layout: Layout) -> bool:
+    grads = [grad for grad in layout.whole_grads() if grad is not None]
+    return not (grads and layout.is_sharded) and all(map(readable, grads))
+
+
+def _faulty(layout: Layout, data: GradData, dropped: bool) -> bool:
+    """Ranks share their gradients and not their losses, so they go by the gradients alone."""
+    if data.verdict is Verdict.FAULT and not several_ranks():
+        return not (dropped and math.isfinite(known(data.loss) or 0.0))
+    if dropped:
+        return False
+    if data.norms is not None and layout.is_direct and not data.caveats:
+        norms = list((data.clipped_norms() or data.norms.as_dict()).values())
+    else:
+        norms = cpu.norms(list(layout.grads().by_slot.values()))
+    return any(map(math.isnan, norms))
+
+
+def _finding(tracker: OptimizerTracker) -> str:
+    step, found = tracker.step, None
+    tracker.after_step(step)
+    if step is not None and step.place is not None:
+        stream = step.place.stream
+        found = stream.recorder.sink.explain(stream.description.stream, step.place.number)
+    return found or "the gradients hold NaN or Inf, so this update was not made."
+
+
+def _in_model_order(parameters: list[Tensor], loop: TrainingLoop) -> list[Tensor]:
+    """The order in which a framework clips. Any other would round the total norm differently."""
+    model = loop.model()
+    if model is None:
+        return parameters
+    order = {id(p): at for at, p in enumerate(model.parameters())}
+    return sorted(parameters, key=lambda p: order.get(id(p), len(order)))
+
+
+def _unscale(optimizer: Any, parameters: Sequence[Tensor]) -> None:
+    """A fused optimizer is given scaled gradients, and the scale to divide them by."""
+    scale = vars(optimizer).get("grad_scale")
+    if scale is not None:
+        inverse = scale.double().reciprocal().float()
+        for grad in layouts.grads_of(parameters):
+            grad.mul_(inverse.to(grad.device))
+        optimizer.grad_scale = None
+
+
+def _clip(parameters: Sequence[Tensor], options: Config) -> None:
+    """With torch's own functions: by value first, and then by norm."""
+    holders = list(map(layouts.clippable, parameters))
+    if holders and options.clip_value is not None:
+        torch.nn.utils.clip_grad_value_(holders, options.clip_value)
+    if holders and options.clip_norm is not None:
+        torch.nn.utils.clip_grad_norm_(holders, options.clip_norm)

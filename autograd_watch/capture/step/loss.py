@@ -1,0 +1,89 @@
+"""The loss that belongs to an update."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autograd_watch.capture.core.loop import UNWEIGHTED, LossWeight
+from autograd_watch.capture.core.trace import NonFiniteTrace
+from autograd_watch.capture.params import layouts
+from autograd_watch.capture.params.flat_param import UNSHARDED
+from autograd_watch.capture.params.readable import readable
+from autograd_watch.measure import transit
+from autograd_watch.measure.tensors import Number
+
+
+class Loss(NamedTuple):
+    """What one backward pass differentiated. An accelerator's stays there until the step."""
+
+    value: Number | None
+    scale: Number | None = None
+    weight: LossWeight = UNWEIGHTED
+    is_half: bool = False
+    trace: NonFiniteTrace | None = None  # Of a NaN or Inf in its forward pass.
+
+
+def value_of(roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Number | None:
+    """The scalar being differentiated, if it is one."""
+    if len(roots) == 1 and not seeds:
+        (root,) = roots
+        usual = type(root) is Tensor and root.is_cpu and not root.dim() and root.is_floating_point()
+        if usual and "cpu" not in transit.UNSYNCED:
+            return root.item()
+    total = None
+    for root, seed in zip(roots, seeds or [None] * len(roots), strict=False):
+        held = layouts.local(root) if layouts.shard_of(root) == UNSHARDED else None
+        if held is None or root.numel() != 1 or root.is_complex():
+            return None
+        if seed is not None and (seed.numel() != 1 or not readable(seed)):
+            return None
+        term = held.reshape(())
+        term = term if seed is None else term * seed.reshape(()).to(term.device)
+        total = term if total is None else total + term.to(total.device)
+    return None if total is None else copy_of(total)
+
+
+def copy_of(scalar: Tensor) -> Number:
+    """The original may be changed in place, and would keep its graph alive."""
+    if transit.is_async(scalar):
+        return scalar.to(torch.float64, copy=True)
+    return scalar.item() if scalar.is_cpu else scalar.to(torch.float32, copy=True)
+
+
+@dataclass(slots=True)
+class LossAccumulator:
+    """The losses whose gradients have accumulated since the last update or `zero_grad`."""
+
+    passes: int = 0
+    # Their unscaled sum; or, where a framework divided them, the mean of the user's own.
+    total: Number | None = None
+    scale: Number | None = None
+    any_half: bool = False
+    trace: NonFiniteTrace | None = None
+    _sum: Number | None = None  # None after a pass with no known loss.
+    _weights: float = 0.0
+    _batch: object = None
+
+    def add(self, loss: Loss) -> None:
+        value, self.scale, (fraction, batch), is_half, trace = loss
+        self.any_half |= is_half
+        if trace is not None and (self.trace is None or self.trace.may_be_a_mask):
+            self.trace = trace
+        if batch is None or batch is not self._batch:
+            self._weights, self._batch = self._weights + fraction, batch
+        if value is not None and self.scale is not None:
+            value = value / _beside(value, self.scale, for_zero=math.nan)
+        if self.passes and value is not None:
+            value = None if self._sum is None else self._sum + _beside(self._sum, value)
+        self.passes, self._sum = self.passes + 1, value
+        self.total = value / self._weights if value is not None and self._weights else value
+
+
+def _beside(first: Number, second: Number, for_zero: float = 0.0) -> Number:
+    if isinstance(second, Tensor):
+        return second.to(first.device) if isinstance(first, Tensor) else second
+    return second or for_zero

@@ -1,0 +1,66 @@
+"""Reads a `ParamSet` through its backend, and puts the figures into a step's data."""
+
+from typing import Any
+
+from torch import Tensor
+
+from autograd_watch.capture.core.step_data import BySlot, GradData, StepData
+from autograd_watch.capture.params.layouts import Grads
+from autograd_watch.capture.params.param_set import ParamSet
+from autograd_watch.errors import Health
+from autograd_watch.measure.backend import Backend
+from autograd_watch.measure.pending import Later, derive
+from autograd_watch.measure.stats import TensorStats, norms_of
+from autograd_watch.measure.tensors import Number
+from autograd_watch.measure.updates import WeightSample, sample_size
+
+Samples = dict[int, WeightSample]
+
+
+def fetch(value: Number | None, backend: Backend) -> Later[Any]:
+    return backend.fetch(value.reshape(())) if isinstance(value, Tensor) else value
+
+
+def read_grads(
+    data: GradData, grads: Grads, backend: Backend, loss_scale: Number, health: Health
+) -> None:
+    """One read: of the statistics if `data` is to be a snapshot, and else of the norms."""
+    data.absent = grads.absent
+    if grads.unreadable:
+        data.caveats += ("unreadable-gradients",)
+    if data.is_snapshot:
+        data.stats = describe(grads.by_slot, backend, loss_scale, health)
+    if data.stats is not None:
+        data.norms = BySlot(data.stats.slots, derive(norms_of, data.stats.figures))
+    elif grads.by_slot:
+        norms = backend.norms(list(grads.by_slot.values()), loss_scale)
+        data.norms = BySlot(list(grads.by_slot), norms)
+    data.complete = True
+
+
+def describe(
+    tensors: dict[int, Tensor], backend: Backend, loss_scale: Number, health: Health
+) -> BySlot[TensorStats] | None:
+    stats = health.guard("snapshot", backend.describe, list(tensors.values()), loss_scale)
+    return None if stats is None or not tensors else BySlot(list(tensors), stats)
+
+
+def read_weights(step: StepData, params: ParamSet, health: Health, among: int = 0) -> Samples:
+    """Before the update. `among` is how many tensors share the budget for samples."""
+    weights = params.layout.weights()
+    stats = describe(weights, params.backend, 1.0, health)
+    if stats is None:
+        return {}
+    step.snapshots["weight"] = stats
+    return health.guard("update-ratio", _sample, weights, max(among, len(weights))) or {}
+
+
+def _sample(weights: dict[int, Tensor], among: int) -> Samples:
+    return {slot: WeightSample(weight, sample_size(among)) for slot, weight in weights.items()}
+
+
+def read_updates(step: StepData, params: ParamSet, samples: Samples) -> None:
+    weights = params.layout.weights()
+    slots = [slot for slot in samples if slot in weights]
+    pairs = [(samples[slot], weights[slot]) for slot in slots]
+    step.updates = BySlot(slots, params.backend.updates(pairs))

@@ -1,0 +1,410 @@
+"""The one owner of a step, from its first backward pass until it is handed to the recorder."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from autograd_watch import errors
+from autograd_watch.capture.core.loop import TrainingLoop
+from autograd_watch.capture.core.step_data import GradData, StepData, Verdict
+from autograd_watch.capture.core.tensor_ref import TensorRef
+from autograd_watch.capture.params import layouts
+from autograd_watch.capture.params.layouts import GradVersions, Layout
+from autograd_watch.capture.params.master_weights import MasterWeights
+from autograd_watch.capture.params.param_set import ParamSet, ParamSource
+from autograd_watch.capture.probes import graph
+from autograd_watch.capture.probes.activations import Activations
+from autograd_watch.capture.probes.loss_graph import LossGraphProbe
+from autograd_watch.capture.probes.nonfinite.tracer import NonFiniteTracer
+from autograd_watch.capture.probes.probes import Probes
+from autograd_watch.capture.probes.stale_grads import StaleGradProbe, all_zero
+from autograd_watch.capture.run.router import RunRouter
+from autograd_watch.capture.run.stream import ModuleOutput, Place, Stream
+from autograd_watch.capture.step import measuring
+from autograd_watch.capture.step.clipping import MEASURING_ONLY, Clip, ClipLog
+from autograd_watch.capture.step.loss import Loss, LossAccumulator
+from autograd_watch.errors import OUT_OF_MEMORY, Health
+
+Depth = Literal["nothing", "norms", "snapshot"]
+"""The most that is read for a step that may never come."""
+
+
+class Context(NamedTuple):
+    """What all trackers share."""
+
+    router: RunRouter
+    activations: Activations | None
+    owned: Callable[[], Collection[int]]  # The ids of the parameters of every live optimizer.
+
+
+class Scaler(NamedTuple):
+    """What a loss scaler has said about the coming update."""
+
+    found_inf: Tensor | bool | None = None  # None if it has not been asked.
+    grad_scale: Tensor | None = None  # A fused optimizer is left to divide by this.
+
+
+NO_SCALER = Scaler()
+
+
+@dataclass(slots=True)
+class OpenStep:
+    """An update that is about to be made, or that may be made out of our sight."""
+
+    data: StepData
+    params: ParamSet
+    loop: TrainingLoop
+    scaler: Scaler = NO_SCALER
+    place: Place | None = None
+    samples: measuring.Samples = field(default_factory=dict)
+    outputs: Sequence[ModuleOutput] = ()
+
+
+class OptimizerTracker:
+    """Follows one optimizer's gradients: they accumulate, are measured once, and are stepped with.
+
+    The first of `on_clip` and `before_step` measures. A further backward pass, or `discard`,
+    throws that measurement away.
+    """
+
+    def __init__(self, source: ParamSource, context: Context) -> None:
+        self.source = source
+        self.thread: threading.Thread | None = None  # The one that is training these parameters.
+        self.tracer = NonFiniteTracer()
+        self._router, self._activations, owned = context
+        self._probes = Probes(source.params, owned)
+        self._stale_grads, self._loss_graph = StaleGradProbe(), LossGraphProbe()
+        self._usual_passes = 1
+        self._versions: GradVersions = {}  # As the last pass left them.
+        self._check_values = False
+        self._keeps_grads = True  # Whether the last step's were still there at the next backward.
+        self._clipping: str | None = None  # As in `records.Step`.
+        self.forget_run()
+        self.discard()
+
+    def forget_run(self) -> None:
+        self.stream: Stream | None = None
+        self.health = Health()  # Its run's, once it has one.
+        self.step: OpenStep | None = None  # Between `before_step` and `after_step`.
+
+    def discard(self) -> None:
+        """The gradients so far have been used, or thrown away."""
+        self.losses = LossAccumulator()
+        self.grad_fns: list[graph.Node] = []  # Of the last pass, if the step is expected next.
+        self._leftovers: Sequence[int] = ()
+        self._unscaled = self._edited = False
+        self._measured: ClipLog | None = None
+        self._foreseen: Place | None = None
+
+    def before_backward(self) -> GradVersions:
+        """Forget losses whose gradients have been zeroed since."""
+        layout = self.source.refresh().layout
+        versions = layout.grad_versions()
+        self.grad_fns = []
+        if self.losses.passes and (self._check_values or versions != self._versions):
+            if self._all_zero(layout):
+                self.discard()
+            elif isinstance(layout, MasterWeights) and self._all_zero(layout.model):
+                self.losses.add(Loss(None, self.losses.scale))  # Maybe added to the masters'.
+        if not self.losses.passes:
+            self._keeps_grads = bool(versions) or self.stream is None
+            if versions:
+                stale = self.health.guard("clues", self._stale_grads.look, layout, versions)
+                self._leftovers = stale or ()
+        return versions
+
+    def on_backward(
+        self,
+        loss: Loss,
+        versions: GradVersions,
+        grad_fns: list[graph.Node],
+        loop: TrainingLoop,
+        *,
+        shared: bool = False,
+    ) -> None:
+        """A pass has changed these gradients. If `shared`, it reached another optimizer too."""
+        params, losses = self.source.params, self.losses
+        masters = params.layout if isinstance(params.layout, MasterWeights) else None
+        if masters and masters.is_float16 and loss.scale is None:  # So it was scaled by hand.
+            loss = loss._replace(value=None)
+        losses.add(loss)
+        # A spent graph can still hold memory, so it is not kept over the next forward pass. And its
+        # leaves remember their CUDA stream, so a trial pass before training would spoil a capture.
+        if losses.passes >= self._usual_passes and (self.stream or not params.backend.is_async):
+            self.grad_fns = grad_fns
+        # `grad.data.zero_()` leaves no mark, so we look at the values too. On an accelerator
+        # that is a wait, and is only done where another optimizer's loss may have got in.
+        if not params.is_cpu or params.backend.is_async:
+            self._check_values = shared
+        else:  # Gradients that are zero to begin with matter only if another pass is coming.
+            last = self.stream is not None and losses.passes == self._usual_passes
+            self._check_values = (last and not shared) or not self._all_zero(params.layout)
+        self._versions, self._unscaled = versions, False
+        self._measured = self._foreseen = None
+        # The script may unscale the masters' copies by hand, where we would not see it.
+        if masters and loss.scale is not None and losses.total is not None and not loop.is_tuning:
+            self.health.guard("steps", self._measure_early, masters.model, versions, loop)
+
+    def on_unscale(self) -> None:
+        self._unscaled = True
+
+    def on_clip(self, clip: Clip, loop: TrainingLoop) -> None:
+        log = self._measured
+        if log is None or (log.assigned and log.assigned() is None):
+            one_by_one = clip.only is not None and self.losses.passes
+            if one_by_one and id(clip.only) not in self.source.params.ids:
+                return
+            layout = self.source.refresh().layout
+            versions = layout.grad_versions()
+            if loop.is_tuning or versions.keys().isdisjoint(map(id, clip.grads)):
+                return
+            if self.losses.scale is not None and not self._unscaled and layout.is_direct:
+                self._clipping = "scaled"
+            elif not self.losses.passes and clip.limit < MEASURING_ONLY:
+                self._clipping = "idle"  # Unless a step comes next, and uses these gradients.
+            if "steps" in self.health.failed:
+                self._try_another_run(loop)
+            side = layout if layout.is_direct else layout.side_of(clip.grads)
+            self.health.guard("steps", self._measure_early, side, versions, loop)
+            if self._measured is not None and not self.losses.passes:
+                own = (grad for grad in clip.grads if id(grad) in versions)
+                self._measured.assigned = TensorRef(next(own))
+        if self._measured is not None:
+            self._measured.add(clip)
+
+    def on_idle_clip(self) -> None:
+        """Clipping was called when there were no gradients."""
+        self._clipping = self._clipping or "idle"
+
+    def on_unseen_edit(self) -> None:
+        """These gradients are copies of others, which were clipped or are still scaled."""
+        self._edited = True
+
+    def before_step(self, loop: TrainingLoop, scaler: Scaler, *, read: bool) -> None:
+        """Without `read`, as with a closure, the gradients come later and `read` is called then."""
+        if loop.is_tuning:
+            self.step = None
+            self.discard()
+            return
+        if "steps" in self.health.failed:
+            self._try_another_run(loop)
+        params = self._measured.params if self._measured else self.source.refresh()
+        self.step = OpenStep(StepData(GradData()), params, loop, scaler)
+        self.health.guard("steps", self._open, self.step, read)
+
+    def read(self, early: GradData | None = None) -> None:
+        """The gradients are as the optimizer will use them. `early` is to stand for them."""
+        if self.step is not None:
+            self.health.guard("steps", self._read_later, self.step, early)
+
+    def expect_step(self, loop: TrainingLoop, depth: Depth, *, certain: bool) -> OpenStep:
+        """Read now for an update that no hook will report. It is to be given to `after_step`."""
+        if "steps" in self.health.failed:
+            self._try_another_run(loop)
+        step = OpenStep(StepData(GradData()), self.source.params, loop)
+        self.health.guard("steps", self._expect, step, depth, certain)
+        return step
+
+    def after_step(self, step: OpenStep | None) -> None:
+        """The update has been made, or skipped."""
+        if step is self.step:
+            self.step = None
+        if step is not None and not self.health.guard("steps", self._record, step):
+            self.discard()
+            self.health.guard("runs", self._lose, step)
+
+    def clip_for_guard(self, clip: Callable[[], object], data: GradData) -> None:
+        """`clip` is our own. It acts on unscaled gradients, of which `data` may be the figures."""
+        params, self._unscaled = self.source.params, True
+        layout = params.layout
+        log = self._measured = ClipLog(data, params, layout.grad_versions())
+        log.slots = {id(grad): slot for slot, grad in layout.grads().by_slot.items()}
+        log.exact = not data.caveats
+        clip()
+        self._measured = None
+        if data.norms is not None:
+            self.health.guard("steps", log.finish, 1.0)
+
+    def _open(self, step: OpenStep, read: bool) -> None:
+        if not step.params.ids:  # A model with no values, or lazy layers that have yet to run.
+            return
+        self._locate(step)
+        lr, (found_inf, grad_scale) = self.source.lr(), step.scaler
+        step.data.lr = step.params.backend.fetch(lr) if isinstance(lr, Tensor) else lr
+        if found_inf is not None:
+            step.data.skipped = measuring.fetch(found_inf, step.params.backend)
+        if grad_scale is not None:
+            self.losses.scale = grad_scale
+        if read:
+            self._read(step)
+        elif step.place and step.place.snapshot_due:  # A closure may move the weights first.
+            step.samples = measuring.read_weights(step.data, step.params, self.health)
+
+    def _locate(self, step: OpenStep) -> None:
+        place = self._foreseen or self._router.find(self.source, self.stream, step.loop)
+        step.place = self._router.enter(self.source, place, step.loop, self.health)
+        self.stream, self.health = step.place.stream, step.place.stream.recorder.health
+        self._foreseen = None
+
+    def _read_later(self, step: OpenStep, early: GradData | None) -> None:
+        if step.params is not self.source.params:  # The closure has brought lazy layers to life.
+            step.data, step.params = StepData(GradData()), self.source.params
+            self._open(step, read=False)
+        if early is None:
+            self._read(step)
+        else:
+            step.data.grads = early
+            self._read_weights(step)
+
+    def _read(self, step: OpenStep) -> None:
+        log, layout, losses = self._measured, step.params.layout, self.losses
+        scaled = losses.scale is not None and not self._unscaled
+        loss_scale = losses.scale if scaled and losses.scale is not None else 1.0
+        if log is not None and isinstance(layout, MasterWeights) and losses.total is not None:
+            scaled, loss_scale = False, 1.0 if step.scaler.grad_scale is None else loss_scale
+        if self._edited or (scaled and step.scaler.found_inf is None):
+            caveat = "gradients-edited" if self._edited else "scale-unknown"
+            step.data.grads = self.loss_alone(caveat)
+        else:
+            if log is not None and not (log.assigned and id(log.assigned()) not in layout.grad_versions()):
+                step.data.grads = log.data
+                if log.clipped and not log.finish(loss_scale):
+                    step.data.grads, log = GradData(), None
+            else:
+                log = None
+            if log is None:
+                self._measure(step.data.grads, layout, step.place, step.loop)
+            elif self._clipping == "idle":
+                self._clipping = None
+        if step.data.grads.stats or (step.place and step.place.snapshot_due):
+            self._read_weights(step)
+
+    def loss_alone(self, caveat: str) -> GradData:
+        """For a step whose gradients cannot be measured."""
+        loss = measuring.fetch(self.losses.total, self.source.params.backend)
+        return GradData(loss, caveats=(caveat,), complete=True)
+
+    def _expect(self, step: OpenStep, depth: Depth, certain: bool) -> None:
+        step.data.lr = measuring.fetch(self.source.lr(), step.params.backend)
+        if certain:
+            self._locate(step)
+        if depth != "nothing":
+            place = step.place or self._router.find(self.source, self.stream, step.loop)
+            self._measure(step.data.grads, step.params.layout, place, step.loop, depth)
+            self._read_weights(step)
+
+    def _read_weights(self, step: OpenStep) -> None:
+        """Only at a snapshot, and only once."""
+        due = step.data.grads.stats or (step.place and step.place.snapshot_due)
+        if due and "weight" not in step.data.snapshots:
+            step.samples = measuring.read_weights(step.data, step.params, self.health)
+        if self._activations and "weight" in step.data.snapshots:
+            step.outputs = self._activations.outputs()
+
+    def _measure_early(self, side: Layout, versions: GradVersions, loop: TrainingLoop) -> None:
+        """Before something changes the gradients. If this fails, they are not read afterwards."""
+        params = self.source.params
+        layout = params.layout
+        log = self._measured = ClipLog(GradData(), params, versions)
+        self._foreseen = self._router.find(self.source, self.stream, loop)
+        by_hand = isinstance(layout, MasterWeights) and layout.is_float16 and side is not layout
+        if by_hand and self.losses.scale is None:
+            log.data = self.loss_alone("scale-unknown")
+        else:
+            grads = self._measure(log.data, side, self._foreseen, loop)
+            log.slots = dict(zip(map(id, grads.values()), grads, strict=True))
+
+    def _measure(
+        self,
+        data: GradData,
+        layout: Layout,
+        place: Place | None,
+        loop: TrainingLoop,
+        depth: Depth = "snapshot",
+    ) -> dict[int, Tensor]:
+        """The one read of the gradients. The probes and the guards use its result."""
+        params, losses, health = self.source.params, self.losses, self.health
+        backend, total, scale = params.backend, losses.total, losses.scale
+        data.loss = backend.fetch(total) if isinstance(total, Tensor) else total
+        data.loss_scale = measuring.fetch(scale, backend) if isinstance(scale, Tensor) else scale
+        data.loss_was_half = losses.any_half
+        data.is_snapshot = depth == "snapshot" and (place is None or place.snapshot_due)
+        grads = layout.grads()
+        loss_scale = 1.0 if scale is None or self._unscaled else scale
+        measuring.read_grads(data, grads, backend, loss_scale, health)
+        verdict = data.judge(losses.trace)
+        if verdict is Verdict.FINITE or verdict is None:
+            if data.stats or self._probes.dead_units.suspects:
+                number = place.number if place else loop.step() or 0
+                evidence = number, params, grads.by_slot, data, self.grad_fns
+                health.guard("clues", self._probes.look, *evidence)
+            return grads.by_slot
+        if place and not data.is_snapshot and verdict not in place.stream.schedule.verdicts_seen:
+            data.is_snapshot = True
+            data.stats = measuring.describe(grads.by_slot, backend, loss_scale, health)
+        if verdict is Verdict.FAULT and self.tracer.wanted():
+            clues = params.layout, data, losses.trace, self.grad_fns
+            data.trace = health.guard("origins", self.tracer.before_update, *clues)
+        return grads.by_slot
+
+    def _record(self, step: OpenStep) -> bool:
+        data, params, grads = step.data, step.params, step.data.grads
+        data.is_async = params.backend.is_async
+        data.clipping, self._clipping = self._clipping, None
+        if self.losses.passes:  # Otherwise the gradients were assigned, not added to.
+            data.leftovers = self._leftovers
+        if self.grad_fns:
+            data.new_formula = self._loss_graph.changed(self.grad_fns)
+        self._usual_passes = self.losses.passes
+        self._stale_grads.after_step = params.layout.grad_versions() if self._keeps_grads else {}
+        self.discard()
+        if step.place is None:
+            if params is not self.source.params or not params.layout.parameters():
+                return True
+            self._locate(step)
+        if grads.norms is not None and grads.loss is None:
+            grads.caveats += ("no-loss",)
+        if self.health.notices or errors.process.failed:
+            grads.caveats += _caveats_of_failures(grads, self.health)
+        if grads.stats is not None:
+            data.snapshots["grad"] = grads.stats
+        if step.samples:
+            self.health.guard("update-ratio", measuring.read_updates, data, params, step.samples)
+        fragile = params.is_float16 or (isinstance(data.lr, float) and not math.isfinite(data.lr))
+        eventful = data.snapshots or grads.verdict is Verdict.FAULT or self.tracer.in_a_row
+        if (fragile or eventful) and not data.is_async:
+            found = self.health.guard(
+                "origins", self.tracer.after_update, params.layout, data, fragile
+            )
+            grads.trace = grads.trace or found
+        assert step.place is not None
+        step.place.stream.record(step.place, data, self._probes.results, step.outputs)
+        if self._activations:
+            self._activations.stepped(step.place.stream.modules.__contains__)
+        return True
+
+    def _lose(self, step: OpenStep) -> None:
+        if step.place is None and step.params.ids:
+            self._locate(step)
+        if step.place is not None:
+            step.place.stream.lose(step.place)
+
+    def _try_another_run(self, loop: TrainingLoop) -> None:
+        """Recording is off for our run, but the script may have begun another."""
+        if self.stream is not None and "runs" not in self.health.failed:
+            place = self.health.guard("runs", self._router.find, self.source, self.stream, loop)
+            self.health = Health() if place is None else place.stream.recorder.health
+
+    @staticmethod
+    def _all_zero(layout: Layout) -> bool:
+        return all_zero(layouts.local(grad) for grad in layout.whole_grads() if grad is not None)
+
+
+def _caveats_of_failures(grads: GradData, health: Health) -> tuple[str, ...]:
+    no_memory = OUT_OF_MEMORY in health.notices and not grads.complete
+    unseen = "clipping" in health.failed or "clipping" in errors.process.failed
+    return (OUT_OF_MEMORY,) * no_memory + ("clipping-unseen",) * unseen

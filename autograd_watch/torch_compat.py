@@ -1,0 +1,149 @@
+"""Every private name of torch's that we rely on, bound once. A test fails if one moves.
+
+These are aliases wherever that is possible, since a wrapper would add a call to every step. A
+name that is missing raises only when it is used, so the guard switches off just that feature.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import attrgetter, methodcaller
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch.nn import Module
+
+missing: list[str] = []
+
+
+def _bind(path: str) -> Any:
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        missing.append(path)
+        return partial(_lacks, path)
+
+
+def _lacks(path: str, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(f"this version of torch has no torch.{path}")
+
+
+# Hiding our work from autograd and from the user's modes.
+
+DisableTorchFunction = _bind("_C.DisableTorchFunction")
+set_grad_enabled = _bind("_C._set_grad_enabled")  # `no_grad` takes several times as long.
+dispatch_modes = _bind("_C._len_torch_dispatch_stack")
+disable_dispatch_modes = _bind("utils._python_dispatch._disable_current_modes")
+is_jit_tracing = _bind("_C._is_tracing")
+functorch_transform = _bind("_C._functorch.peek_interpreter_stack")
+jit_builtins = _bind("jit._builtins._get_builtin_table")
+
+# Tensors.
+
+foreach_norm = _bind("_foreach_norm")
+version: Callable[[Tensor], int] = attrgetter("_version")
+base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+local_tensor: Callable[[Tensor], Any] = attrgetter("_local_tensor")  # Of a DTensor.
+
+# The autograd graph.
+
+graph_task_id = _bind("_C._current_graph_task_id")  # -1 outside a backward pass.
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+output_metadata = attrgetter("_input_metadata")  # A node's inputs are its operation's outputs.
+SAVED, RAW_SAVED = "_saved_", "_raw_saved_"  # Prefixes of what a node has kept for backward.
+SHOWS_SAVED_TENSORS = hasattr(_bind("_C._autograd.SavedTensor"), "data")
+"""Older torch can only unpack a saved tensor, which would run a checkpointed forward again."""
+
+# Modules. Their dicts are read through `vars`, because the heap also holds half-built ones.
+
+CHILDREN, OWN_PARAMETERS = "_modules", "_parameters"
+MODULE_CALL = getattr(_bind("nn.Module._call_impl"), "__code__", None)
+WRAPPED_MODULES = frozenset(("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
+
+# Clipping. Each of torch's functions looks these helpers up in `torch.nn.utils.clip_grad`.
+
+GROUP_TENSORS = "_group_tensors_by_device_and_dtype"
+TOTAL_NORM = "_get_total_norm"  # From torch 2.6, as is the next.
+SCALE_GRADS = "_clip_grads_with_norm_"
+
+# Loss scaling.
+
+loss_scale: Callable[[Any], Tensor | None] = attrgetter("_scale")
+
+
+def found_inf(scaler: Any, optimizer: object) -> bool:
+    """Whether this step's gradients overflowed. The scaler has waited for the answer already."""
+    state = scaler._per_optimizer_states.get(id(optimizer), {})
+    return any(map(bool, state.get("found_inf_per_device", {}).values()))
+
+
+# Dynamo.
+
+set_eval_frame = eval_frame.set_eval_frame
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling `function` as a frame. What it calls is still compiled."""
+    if hasattr(eval_frame, "set_code_exec_strategy"):
+        action = eval_frame._FrameAction
+        strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        eval_frame.skip_code(function.__code__)  # type: ignore[attr-defined]
+
+
+def compile_in_use() -> bool:
+    """Whether `torch.compile` has been called in this process."""
+    for backend in list(
+        getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values()
+    ):
+        if backend not in (None, False):
+            return True
+    return False
+
+
+# Distributed training.
+
+SET_DEFAULT_GROUP = "_update_default_pg"  # `destroy_process_group` calls it with None.
+MAKE_OPTIMIZER_STATE = "_init_optim_state"  # Of distributed checkpointing.
+collectives_begun: Callable[[Any], int] = methodcaller("_get_sequence_number_for_group")
+FLAT_PARAM = "_flat_param"  # The attribute under which FSDP1 keeps it in a module.
+IS_FLAT_PARAM, IS_FLATTENED = "_is_flat_param", "_fsdp_flattened"  # Marks on FSDP1's tensors.
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+class FlatMember(NamedTuple):
+    """One of the parameters in an FSDP1 flat parameter."""
+
+    name: str
+    shape: list[int]  # Of the whole.
+    span: slice  # Of this rank's shard of the flat parameter. Padding lies outside every span.
+    original: Tensor | None  # With `use_orig_params`.
+
+
+def flat_param_handle_class() -> Any:
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    return FlatParamHandle
+
+
+def flat_members(flat: Any) -> Iterator[FlatMember]:
+    originals = flat._params or [None] * len(flat._fqns)
+    for name, shape, info, original in zip(
+        flat._fqns, flat._shapes, flat._shard_param_infos, originals, strict=True
+    ):
+        start = info.offset_in_shard or 0
+        span = slice(start, start + (info.numel_in_shard or 0))
+        yield FlatMember(name, list(shape), span, original)
+
+
+def module_call(frame: FrameType) -> tuple[Module, tuple[Any, ...]]:
+    """The module that a frame of `MODULE_CALL` is running, and its arguments."""
+    local = frame.f_locals
+    return local["self"], (*local["args"], *local["kwargs"].values())
