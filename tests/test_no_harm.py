@@ -263,3 +263,24 @@ def test_a_failed_backward_is_freed_without_a_collection(watch):
         gc.enable()
     train(model, optimizer, 2, truth := Truth(model))
     truth.check(watch.recording())
+
+
+@pytest.mark.parametrize("how", ["optimizer", "by hand", "NaN", "clipped and never stepped"])
+def test_after_finish_torch_is_itself_and_no_tensor_is_referred_to(watch, how):
+    watch.options(on_nonfinite="raise")
+    model, kept = Net(), []
+    optimizer = None if how == "by hand" else sgd(model.fc1)
+    for step in range(3):
+        (loss_of(model, step) * (torch.nan if how == "NaN" else 1)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        if optimizer is None:
+            model.fc1.weight.data.sub_(model.fc1.weight.grad)
+        elif "never" not in how:
+            try:
+                optimizer.step()
+            except autograd_watch.NonFiniteError as error:
+                kept.append(error)  # Its traceback holds our frames.
+    autograd_watch.finish()
+    assert torch.utils.weakref is weakref
+    tensors = [*model.parameters(), *(p.grad for p in model.parameters())]
+    assert [weakref.getweakrefs(tensor) for tensor in tensors] == [[]] * 8

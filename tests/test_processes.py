@@ -139,3 +139,43 @@ def test_a_notebook_with_a_real_kernel():
     eventually(lambda: [run.info.status for run in store.runs()] == ["FINISHED"] * 2)
     assert [len(store.values(run, "watch/loss")) for run in store.runs()] == [3, 5]
     assert store.runs()[0].data.tags["mlflow.source.type"] == "NOTEBOOK"
+
+
+def test_a_script_that_waits_for_all_of_its_children_ends():
+    waiting = """
+        import os
+        train(2)
+        child = os.fork() or os._exit(0)
+        waited = []
+        try:
+            while True:
+                waited.append(os.wait()[0])
+        except ChildProcessError:
+            assert waited == [child]
+        train(1)
+    """
+    python(script(TRAINING, waiting), AUTOGRAD_WATCH=1)
+    store = Store()
+    assert store.steps(store.only_run(), "watch/loss") == [0, 1, 2]
+
+
+def test_a_script_that_closes_every_descriptor_keeps_its_files_and_its_record():
+    daemon = """
+        import os, autograd_watch
+        train(3)
+        os.closerange(3, 256)
+        mine = [open(f"mine{n}", "w+") for n in range(30)]
+        for file in mine:
+            print("my own", file=file, flush=True)
+            file.seek(0)
+        train(3)
+        model = torch.nn.Linear(4, 1)  # A second run needs an uploader too.
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        train(2)
+        autograd_watch.finish()
+        assert [file.read() for file in mine] == ["my own\\n"] * 30
+    """
+    python(script(TRAINING, daemon), AUTOGRAD_WATCH=1)
+    store = Store()
+    eventually(lambda: [run.info.status for run in store.runs()] == ["FINISHED"] * 2)
+    assert sorted(len(store.steps(run, "watch/loss")) for run in store.runs()) == [2, 6]

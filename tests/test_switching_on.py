@@ -20,13 +20,14 @@ import json, sys
 print(json.dumps(sorted({name.partition(".")[0] for name in sys.modules})))
 """
 HEAVY = {"torch", "numpy", "mlflow", "pandas"}
+OFF = ["", "0", "false", " No ", "OFF", '"0"', "n", "f\r"]
 
 
 def loaded(*parts, **variables):
     return set(json.loads(python(script(*parts, LOADED), **variables).stdout.splitlines()[-1]))
 
 
-@pytest.mark.parametrize("variables", [{}, {"AUTOGRAD_WATCH": ""}, {"AUTOGRAD_WATCH": "0"}])
+@pytest.mark.parametrize("variables", [{}, *({"AUTOGRAD_WATCH": no} for no in OFF)])
 def test_start_up_imports_nothing_of_ours_when_off(variables):
     assert not loaded(**variables) & {"autograd_watch", "wrapt"}
 
@@ -37,6 +38,48 @@ def test_a_process_that_never_imports_torch_stays_light_and_leaves_nothing():
     assert not modules & {*HEAVY, "wrapt"}
     assert not loaded("import autograd_watch; autograd_watch.init()") & HEAVY
     assert os.listdir() == ["train.py"]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"AUTOGRAD_WATCH": "1"},
+        {"AUTOGRAD_WATCH": "true", "AUTOGRAD_WATCH_EVERY": "1e3"},
+        {"AUTOGRAD_WATCH": "1", "AUTOGRAD_WATCH_EVRY": "2"},
+        {"AUTOGRAD_WATCH": "enabled"},
+    ],
+    ids=str,
+)
+def test_switching_on_takes_the_place_of_none_of_a_programs_own_modules(variables):
+    listing = "import sys; print(*sys.modules)"
+    usual, now = (set(python("-c", listing, **each).stdout.split()) for each in ({}, variables))
+    assert {name for name in now - usual if not name.startswith("autograd_watch")} == set()
+    own = ["token", "ast", "copy", "inspect", "numbers", "typing"]
+    for name in own:
+        script("VALUE = 'mine'", name=f"{name}.py")
+    program = script(*(f"import {name}; print({name}.VALUE)" for name in own))
+    assert python(program, **variables).stdout.split() == ["mine"] * len(own)
+
+
+def test_a_variables_warning_is_said_once_and_stored_with_the_run():
+    variables = {"AUTOGRAD_WATCH": 1, "AUTOGRAD_WATCH_OFFLINE": 1, "AUTOGRAD_WATCH_EVRY": 2}
+    moving = "import os; os.mkdir('elsewhere'); os.chdir('elsewhere')"
+    done = python(script(moving, TRAINING, "train(1)"), **variables)
+    assert done.stderr.count("EVRY") == 1
+    assert list(autograd_watch.load(".autograd_watch").notices) == ["AUTOGRAD_WATCH_EVRY"]
+
+
+@pytest.mark.parametrize("kernels", ["torch", "auto"])
+def test_kernels_torch_keeps_numba_out(kernels):
+    large = """
+        model = torch.nn.Linear(4, 1_300_000)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        train(1)
+    """
+    variables = {"AUTOGRAD_WATCH_OFFLINE": 1, "AUTOGRAD_WATCH_KERNELS": kernels}
+    assert ("numba" in loaded(TRAINING, large, AUTOGRAD_WATCH=1, **variables)) == (
+        kernels == "auto"
+    )
 
 
 def test_importing_the_package_loads_only_the_standard_library():

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from autograd_watch import records
+from autograd_watch import errors, records
 from autograd_watch.capture.core.distributed import several_ranks
 from autograd_watch.capture.core.dynamo import traced
 from autograd_watch.capture.core.loop import PLAIN_LOOP, UNWEIGHTED, TrainingLoop
@@ -80,6 +80,7 @@ class Watcher:
         self.thread = _ThisThread()
         self.scaling = False  # A loss scaler has been used.
         self._leave_group = leave_group
+        patches.run_has_changed = lambda: self._router.owner_has_changed(self.thread.loop)
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -254,6 +255,8 @@ class Watcher:
         tracker.thread = threading.current_thread()
         if thread.manual is not None:
             thread.manual.optimizer_steps(tracker)
+        if "clipping" in self._patches.health.failed or "clipping" in errors.process.failed:
+            tracker.on_caveat("clipping-unseen")
         late = self._compiling or traced.edited
         tracker.before_step(thread.loop, scaler, read=read and not late)
         if read and late:

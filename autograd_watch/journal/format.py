@@ -26,7 +26,7 @@ _SUFFIX = ".agw"
 _NAMES = {kind: name for name, kind in RECORD_TYPES.items()}
 _DTYPES = frozenset(("<f4", "<f8", "<i2", "<i4", "<i8"))
 _UNREADABLE = (ValueError, TypeError, AttributeError, OverflowError, RecursionError, zlib.error)
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class JournalError(UserError):
@@ -45,12 +45,15 @@ def encode(record: Record) -> bytes:
     """One frame. Fields that hold their default are left out."""
     fields: dict[str, Any] = {}
     arrays: dict[str, Any] = {}
+    defaults = vars(type(record))
     for name, value in vars(record).items():
+        if value is defaults.get(name, NotImplemented):
+            continue
         if isinstance(value, np.ndarray):
             arrays[name] = value
         elif name == "columns":
             arrays |= {f"columns.{column}": array for column, array in value.items()}
-        elif value is not getattr(type(record), name, NotImplemented):
+        else:
             fields[name] = value
     layout = [(name, array.dtype.str, array.size) for name, array in arrays.items()]
     head = _to_json((_NAMES[type(record)], fields, layout)).encode()

@@ -25,5 +25,5 @@ class Backend(Protocol):
     def updates(self, pairs: Sequence[tuple[WeightSample, Tensor]]) -> Later[list[Update]]:
         """How each weight has moved since its sample was taken."""
 
-    def fetch(self, small: Tensor) -> Later[Any]:
+    def fetch(self, small: Tensor, /) -> Later[Any]:
         """Its values of this moment, as `tolist` gives them."""

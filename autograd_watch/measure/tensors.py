@@ -11,7 +11,7 @@ Number = float | Tensor
 DEVICES = ("cpu", "cuda", "mps", "xpu")
 """Devices that run eagerly. Reading a lazy device's tensor would change how its job compiles."""
 
-FLOAT32_OR_NARROWER = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT32_OR_NARROWER = (torch.float32, torch.bfloat16, torch.float16)
 CPU_BLOCK = 1 << 16  # As float64, this stays in a core's cache.
 DEVICE_BLOCK = 1 << 20  # Large enough to hide the cost of launching kernels.
 

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import math
 import sys
+import types
 import warnings
 import weakref
 from functools import partial
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from autograd_watch import errors
+from autograd_watch import errors, torch_compat
 from autograd_watch.capture.run import recorder
 from autograd_watch.journal.reader import Reader, find
 from autograd_watch.measure import transit
@@ -30,7 +31,8 @@ from tests.support.processes import eventually
 from tests.support.truth import Truth
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-PINNING = transit.PinnedBuffer.__init__.__code__
+# The first reads the host's memory. For the second, the loss scaler has just waited.
+NO_WAITS = transit.PinnedBuffer.__init__.__code__, torch_compat.found_inf.__code__
 READS = ("item", "tolist", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__")
 
 
@@ -51,7 +53,7 @@ class StandIn:
         def checked(*args, **kwargs):
             caller = sys._getframe(1)
             ours = caller.f_globals["__name__"].startswith("autograd_watch")
-            ours &= caller.f_code is not PINNING  # The host's memory.
+            ours &= caller.f_code not in NO_WAITS
             assert not (ours and self._strict), f"{read.__name__} would wait for the device"
             return read(*args, **kwargs)
 
@@ -75,7 +77,8 @@ class Cuda:
             torch.cuda.set_sync_debug_mode("warn")
             yield
             torch.cuda.set_sync_debug_mode("default")
-        assert not [str(w) for w in caught if "/autograd_watch/" in w.filename.split("tests")[-1]]
+        ours = [w for w in caught if "/autograd_watch/" in w.filename.split("tests")[-1]]
+        assert not [str(w) for w in ours if w.filename != torch_compat.__file__]
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=NEEDS_CUDA)])
@@ -262,3 +265,48 @@ def test_on_fake_cuda_tensors_where_any_wait_raises(dtype, monkeypatch):
         assert isinstance(figure, Pending)
         with pytest.raises(LookupError, match="not arrived"):
             figure.result()
+
+
+def overflow(loss):
+    loss.register_hook(lambda gradient: gradient * math.inf)
+    return loss
+
+
+def half_precision(loss):
+    """Scaling keeps a loss in float16 only if it has a dimension."""
+    return (loss * 1000).half().reshape(1)
+
+
+def to_nan(loss):
+    return loss * math.nan
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({5: to_nan}, [5]),
+        ({5: lambda loss: loss * math.inf}, [5]),
+        ({5: lambda loss: loss * -math.inf}, [5]),
+        ({4: overflow, 5: to_nan}, [5]),
+        ({0: overflow, 1: to_nan, 2: to_nan}, [1]),
+        ({4: overflow, 5: overflow}, []),
+        ({5: half_precision}, []),
+    ],
+)
+def test_under_a_loss_scaler_a_late_verdict_is_the_cpus(watch, request, changes, expected, fused):
+    def found(device):
+        changed = lambda model, step: changes.get(step, lambda x: x)(loss_of(model, step))  # noqa: E731
+        train(device, 10, scale=1024, fused=fused, loss_of=changed)
+        recording = watch.recordings()[-1]
+        watch.options()
+        assert recording.steps().query("not finite").step.tolist() == [
+            step for step, change in changes.items() if change is not half_precision
+        ]
+        return [(finding.code.partition("-")[0], finding.step) for finding in recording.findings]
+
+    on_cpu = types.SimpleNamespace(name="cpu", no_waiting=contextlib.nullcontext)
+    expected = [("nonfinite", step) for step in expected]
+    assert found(on_cpu) == expected
+    late = Cuda() if torch.cuda.is_available() else StandIn(request.getfixturevalue("monkeypatch"))
+    assert found(late) == expected

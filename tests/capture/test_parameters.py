@@ -225,3 +225,39 @@ def test_gradients_that_cannot_be_read_are_absent_with_a_reason(watch):
     assert (row.loss, row.caveat) == (loss.item(), "unreadable-gradients")
     assert recording.steps().grad_norm.isna().all()
     assert row.caveat in recording.notices
+
+
+@pytest.mark.parametrize("place", [0, 1], ids=["first", "last"])
+@pytest.mark.parametrize(
+    "unused",
+    [lambda: nn.LazyLinear(2), lambda: nn.Linear(3, 3, device="meta")],
+    ids=["lazy", "meta"],
+)
+def test_an_unused_layer_with_no_values_costs_only_itself(watch, unused, place):
+    model = nn.ModuleList([net := Net()])
+    truth = Truth(dict(net.named_parameters(str(1 - place))))
+    model.insert(place, unused())
+    train(net, sgd(model), 20, truth)
+    truth.check(recording := watch.recording())
+    assert recording.notices == {}
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_lazy_layer_appears_once_it_has_run(watch, closure):
+    model = nn.ModuleList([nn.LazyLinear(3), nn.LazyLinear(3)])
+    optimizer = sgd(model)
+
+    def backward():
+        optimizer.zero_grad()
+        loss_of(lambda x: sum(layer(x) for layer in model[: 1 + (step > 1)]), step).backward()
+
+    for step in range(4):  # noqa: B007
+        optimizer.step(backward) if closure else (backward(), optimizer.step())
+    norms = watch.recording().norms()
+    assert norms.groupby("name").step.min().to_dict() == {
+        "0.weight": 0,
+        "0.bias": 0,
+        "1.weight": 2,
+        "1.bias": 2,
+    }
+    assert (norms.norm > 0).all()

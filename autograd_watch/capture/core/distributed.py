@@ -7,7 +7,7 @@ from torch import distributed
 from autograd_watch import torch_compat
 from autograd_watch.signals import ignoring
 
-AVAILABLE = distributed.is_available()
+is_initialized = distributed.is_initialized if distributed.is_available() else lambda: False
 
 
 class Group(NamedTuple):
@@ -19,14 +19,13 @@ class Group(NamedTuple):
 
 
 def several_ranks() -> bool:
-    return AVAILABLE and distributed.is_initialized() and distributed.get_world_size() > 1
+    return is_initialized() and distributed.get_world_size() > 1
 
 
 def clock() -> int:
     """How many collectives the default group has begun. Asking starts none."""
-    if AVAILABLE and distributed.is_initialized():
-        with ignoring(RuntimeError, AttributeError):  # Not every backend counts them.
-            return torch_compat.collectives_begun(distributed.group.WORLD)
+    with ignoring(RuntimeError, AttributeError):  # Not every backend counts them.
+        return torch_compat.collectives_begun(distributed.group.WORLD)
     return 0
 
 

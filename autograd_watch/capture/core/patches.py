@@ -38,6 +38,7 @@ class Patches:
 
     def __init__(self) -> None:
         self.health = Health()  # That of the training under way. A hook's failure is put there.
+        self.run_has_changed: Callable[[], bool] = lambda: False  # Since that training's last step.
         self._active = True
         self._undo: list[Callable[[], object]] = []
         self._lock = threading.RLock()
@@ -47,10 +48,14 @@ class Patches:
 
         It runs five times a step, so `Health.guard` is spelt out here.
         """
-        if not self._active or part in self.health.failed:
+        if not self._active:
             return None
         compiler = set_eval_frame(None)
         try:
+            if self.health.failed and self.health.has_run and self.run_has_changed():
+                self.health = Health()
+            if part in self.health.failed:
+                return None
             if dispatch_modes():
                 with disable_dispatch_modes():
                     return self.observe(part, function, *args, **kw)
@@ -59,18 +64,20 @@ class Patches:
                 self.health.warn("cuda-graph", message)
                 return None
             with self._lock, DisableTorchFunction():
-                recording = torch.is_grad_enabled()
+                if not torch.is_grad_enabled():
+                    return function(*args, **kw)
                 try:
                     set_grad_enabled(False)
                     return function(*args, **kw)
                 finally:
-                    set_grad_enabled(recording)
+                    set_grad_enabled(True)
         except Exception as error:
             if not self.health.absorb(part, error):
                 raise
             return None
         finally:
-            set_eval_frame(compiler)
+            if compiler is not None:
+                set_eval_frame(compiler)
 
     def locked(self, function: Callable[[], T]) -> T | None:
         """For a thread of our own, which must not call a device."""

@@ -26,9 +26,9 @@ CAVEATS = {
     "unreadable-gradients": "gradients that are partial sums over ranks, of a tensor subclass "
     "with its own dispatch, or on a lazy device are left out, and so is the total norm.",
     "no-loss": "a step has no loss on record, because its gradients did not all come from calls "
-    "of backward on a single value.",
-    "gradients-edited": "an optimizer was handed gradients that had been clipped or scaled as "
-    "other tensors' gradients, and we cannot pair the two. They are left out.",
+    "of backward on a single value, or because a float16 loss overflowed when it was scaled.",
+    "gradients-edited": "an optimizer's gradients were clipped or scaled in a way that we cannot "
+    "follow, as with master weights that are packed into one tensor. They are left out.",
     OUT_OF_MEMORY: "there was no memory for one of our measurements, which is left out.",
 }
 _CLIP_EPSILON = 1e-6  # What torch adds to the total norm before it divides by it.
@@ -102,6 +102,9 @@ class GradData:
         else:
             plausible = math.isfinite(loss) or (math.isinf(loss) and self.loss_was_half)
             overflow = scale > 1 and plausible
+        if overflow and not math.isfinite(loss):  # The loss itself was finite, and is lost.
+            self.loss, self.caveats = None, (*self.caveats, "no-loss")
+            return self.judge()
         self.verdict = Verdict.OVERFLOW if overflow else Verdict.FAULT
         return self.verdict
 

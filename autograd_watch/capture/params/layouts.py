@@ -86,10 +86,6 @@ class Layout:
         """They change when the weights do, unless by a fused kernel or through `.data`."""
         return [0 if weight.is_inference() else version(weight) for weight in self.parameters()]
 
-    def side_of(self, grads: Sequence[Tensor]) -> "Layout":
-        """The layout through which these gradients of ours are to be read."""
-        return self
-
 
 def local(tensor: Tensor) -> Any:
     """The values that this rank holds, or None if they cannot be read."""

@@ -30,6 +30,7 @@ class MasterWeights(Layout):
         return self._slots.alive()
 
     def side_of(self, grads: Sequence[Tensor]) -> Layout:
+        """The layout through which these gradients of ours are to be read."""
         of_masters = set(map(id, self.whole_grads()[: len(self._slots.refs)]))
         return self.model if of_masters.isdisjoint(map(id, grads)) else self
 

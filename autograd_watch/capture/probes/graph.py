@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -42,18 +43,6 @@ def nodes(first: Sequence[Node]) -> Iterator[Node]:
             if parent not in seen:
                 seen.add(parent)
                 queue.append(parent)
-
-
-def nearest(first: Sequence[Node], count: int) -> list[Node]:
-    """The first few of `nodes`, quickly enough for every step."""
-    found = list(first)
-    for node in found:
-        if len(found) >= count:
-            break
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in found:
-                found.append(parent)
-    return found[:count]
 
 
 def parents(node: Node) -> list[Node]:
@@ -111,5 +100,5 @@ def mark_scaled(output: Tensor, scale: Number) -> None:
 
 
 def scale_of(grad_fns: Sequence[Node]) -> Number | None:
-    marks = (node.metadata.get(_SCALE) for node in nearest(grad_fns, _NEAR))
+    marks = (node.metadata.get(_SCALE) for node in islice(nodes(grad_fns), _NEAR))
     return next((mark for mark in marks if mark is not None), None)

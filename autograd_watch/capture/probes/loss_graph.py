@@ -1,6 +1,7 @@
 """What the graph of a loss says about it, and about the model."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +25,14 @@ class LossGraphProbe:
 
     def changed(self, grad_fns: Sequence[graph.Node]) -> bool:
         """Whether this loss is made otherwise than those of the last several steps."""
-        kinds = list(map(type, graph.nearest(grad_fns, _TELLING)))
+        near = list(grad_fns)  # The first few of `graph.nodes`, quickly enough for every step.
+        for node in near:
+            if len(near) >= _TELLING:
+                break
+            for parent, _ in node.next_functions:
+                if parent is not None and parent not in near:
+                    near.append(parent)
+        kinds = list(map(type, near[:_TELLING]))
         held, self._held = self._held, self._held + 1 if kinds == self._kinds else 0
         self._kinds = kinds
         return not self._held and held >= _SETTLED
@@ -32,7 +40,7 @@ class LossGraphProbe:
 
 def clues(grad_fns: Sequence[graph.Node]) -> Iterator[tuple[str, dict[str, Any]]]:
     """The kinds of `records.Clue` that apply, with their facts. The nearest come first."""
-    for node in graph.nearest(grad_fns, _NEAR_THE_LOSS):
+    for node in islice(graph.nodes(grad_fns), _NEAR_THE_LOSS):
         operation = graph.operation(node)
         if operation.startswith("binary_cross_entropy"):
             yield "cross-entropy", {"classes": 2}

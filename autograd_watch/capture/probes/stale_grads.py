@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from autograd_watch.capture.params.layouts import GradVersions, Layout
+from autograd_watch.capture.params.master_weights import MasterWeights
 from autograd_watch.measure import tensors
 from autograd_watch.measure.backends import cpu
 
@@ -28,7 +29,7 @@ class StaleGradProbe:
         if self._resting:
             self._resting -= 1
             return []
-        grads = layout.side_of(()).grads().by_slot
+        grads = (layout.model if isinstance(layout, MasterWeights) else layout).grads().by_slot
         kept = {slot: grad for slot, grad in grads.items() if id(grad) in untouched}
         if not kept or tensors.stored(min(kept.values(), key=Tensor.numel)).any():
             return list(kept)

@@ -55,7 +55,7 @@ class PlacedStep(NamedTuple):
     number: int
     time: float
     clock: int
-    positions: list[int]  # In the stream, by slot.
+    positions: Sequence[int]  # In the stream, by slot.
     data: StepData
     origin: records.Origin | None
     clues: list[ProbeResult]  # Whatever is in it when the step is written goes with it.

@@ -14,7 +14,14 @@ from autograd_watch.capture.core.user_run import UserRun
 from autograd_watch.capture.params import names
 from autograd_watch.capture.params.param_set import ParamSource
 from autograd_watch.capture.run.recorder import Recorder, Sink
-from autograd_watch.capture.run.stream import Place, Signature, Stream, name_tensors, signature
+from autograd_watch.capture.run.stream import (
+    Place,
+    Signature,
+    Stream,
+    name_tensors,
+    signature,
+    tick,
+)
 from autograd_watch.errors import Health
 
 _MOST_BARE_TRAININGS = 10
@@ -85,8 +92,16 @@ class RunRouter:
             stream.recorder.health.adopt(health)
             stream.recorder.health.adopt(self._patches.health)
             self._patches.health = stream.recorder.health
-        place.positions = stream.enter(source, loop)
+        # At snapshots too, to learn of layers that have been unfrozen.
+        if place.snapshot_due or stream.params is not source.params or stream.loop() is not loop:
+            stream.bind(source, loop)
+        place.positions, stream.last_tick = stream.slot_positions, tick()
         return place
+
+    def owner_has_changed(self, loop: TrainingLoop) -> bool:
+        """Whether the user has begun or ended a run since the last step."""
+        run, owner = self.latest and self.run_of.get(self.latest.recorder), _owner(loop)
+        return run is not None and run.owner != (owner and owner.run_id)
 
     def snapshot_near(self, loop: TrainingLoop, newest_optimizer: int) -> bool:
         """Whether a forward pass may belong to a snapshot. Some steps are recorded one late."""

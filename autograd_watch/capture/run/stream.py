@@ -5,7 +5,6 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from operator import attrgetter
 
 from torch import Tensor
 from torch.nn import Module
@@ -29,8 +28,6 @@ tick = itertools.count(1).__next__
 Signature = tuple[tuple[int, ...], ...]
 ModuleOutput = tuple[weakref.ref[Module], str, TensorStats]
 
-_trainable = attrgetter("requires_grad")
-
 
 def signature(tensors: Sequence[Tensor]) -> Signature:
     """Alike for copies of one model, and for one input perturbation at any batch size."""
@@ -48,7 +45,7 @@ class Place:
     stream: "Stream"
     number: int
     snapshot_due: bool
-    positions: list[int] | None = None  # By slot. None while the place is only foreseen.
+    positions: Sequence[int] = ()  # By slot, once the router has fixed the place.
 
 
 class Stream:
@@ -62,12 +59,12 @@ class Stream:
         self.last_step: int | None = None
         self.last_tick = 0
         self.modules: dict[int, tuple[weakref.ref[Module], str]] = {}
-        self._loop: weakref.ref[TrainingLoop] | None = None
+        self.loop = weakref.ref(PLAIN_LOOP)
         self._tensors = WeakTensors()  # By position.
         self._shards: dict[int, list[int]] = {}
         self._trained: set[int] = set()
-        self._params: ParamSet | None = None  # The last to step here, and its slots' positions.
-        self._positions: list[int] = []
+        self.params: ParamSet | None = None  # The last to step here, and its slots' positions.
+        self.slot_positions: list[int] = []
 
     def tensors(self) -> list[Tensor]:
         return self._tensors.alive()
@@ -101,7 +98,7 @@ class Stream:
         shapes, dtypes = (list(column) for column in zip(*rows.values(), strict=True))
         shards = [self._shards[at] for at in range(len(rows))]
         shards = shards if any(count > 1 for _, count in shards) else []
-        self._tensors, self._params = WeakTensors(holders.values()), None
+        self._tensors, self.params = WeakTensors(holders.values()), None
         self.description = replace(
             was, names=list(rows), shapes=shapes, dtypes=dtypes, pieces=shards
         )
@@ -109,7 +106,7 @@ class Stream:
     def take_over(self, tensors: Sequence[Tensor]) -> None:
         """Continue with a fresh copy of the tensors, matched by their order in the optimizer."""
         self._trained.clear()
-        by_position = dict(zip(self._positions, tensors, strict=False))
+        by_position = dict(zip(self.slot_positions, tensors, strict=False))
         self._tensors = WeakTensors(map(by_position.get, range(len(self.description.names))))
 
     def foresee(self, loop: TrainingLoop) -> Place | None:
@@ -123,17 +120,14 @@ class Stream:
         return Place(self, number, number >= self.schedule.due_from)
 
     def within(self, loop: TrainingLoop) -> bool:
-        return self._loop is not None and self._loop() is loop
+        return self.loop() is loop
 
-    def enter(self, source: ParamSource, loop: TrainingLoop) -> list[int]:
-        """A step of `source` begins here. Gives the position of each of its slots."""
-        changed = source.params is not self._params
-        if changed:
+    def bind(self, source: ParamSource, loop: TrainingLoop) -> None:
+        """The coming steps are of these parameters, in this loop. Any new ones are taken in."""
+        if source.params is not self.params:
             self._take_in(source, loop)
-        if changed or len(self._trained) < len(self._positions):
-            self._trained.update(map(id, filter(_trainable, source.params.layout.tensors.alive())))
-        self._loop, self.last_tick = weakref.ref(loop), tick()
-        return self._positions
+        self._trained.update(id(t) for t in source.params.layout.tensors.alive() if t.requires_grad)
+        self.loop = weakref.ref(loop)
 
     def _take_in(self, source: ParamSource, loop: TrainingLoop) -> None:
         tensors, positions = source.params.layout.tensors, self.positions()
@@ -141,11 +135,11 @@ class Stream:
         if new:
             self.add(new, name_tensors(tensors.alive(), loop, self.recorder.health))
             positions = self.positions()
-        self._params = source.params
-        self._positions = [positions.get(id(tensor), -1) for tensor in tensors.get()]
+        self.params = source.params
+        self.slot_positions = [positions.get(id(tensor), -1) for tensor in tensors.get()]
         if source.kind != self.description.optimizer:
-            changes = {"optimizer": source.kind, "settings": source.settings()}
-            self.description = replace(self.description, **changes)  # type: ignore[arg-type]
+            was = self.description
+            self.description = replace(was, optimizer=source.kind, settings=source.settings())
 
     def record(
         self,
@@ -155,7 +149,6 @@ class Stream:
         outputs: Sequence[ModuleOutput],
     ) -> None:
         """To be called after the update. What needs the model is done now, and the rest later."""
-        assert place.positions is not None
         previous, self.last_step = self.last_step, place.number
         if data.grads.is_snapshot or (data.snapshots and data.grads.norms is None):
             self.schedule.taken(place.number)
@@ -165,7 +158,7 @@ class Stream:
         if trace is not None:
             began = previous if trace.earlier and previous is not None else place.number
             origin = self._origin(trace, began)
-        when = place.number, time.time(), distributed.clock()
+        when = place.number, time.time(), distributed.clock() if distributed.is_initialized() else 0
         self.recorder.submit(
             PlacedStep(self.description, *when, place.positions, data, origin, clues, self.schedule)
         )

@@ -28,7 +28,7 @@ def of_step(
     about: Stream,
     number: int,
     time: float,
-    positions: list[int],
+    positions: Sequence[int],
     data: StepData,
     clues: Sequence[ProbeResult],
 ) -> list[Record]:
@@ -68,7 +68,7 @@ def of_step(
 
 
 def _row(
-    about: Stream, positions: list[int], norms: Mapping[int, float], absent: Sequence[int]
+    about: Stream, positions: Sequence[int], norms: Mapping[int, float], absent: Sequence[int]
 ) -> Floats:
     """As float32 wherever that loses no value: these are most of a journal's bytes."""
     row = [NOT_READ] * (len(about.names) + 1)  # The last takes position -1.
@@ -81,7 +81,7 @@ def _row(
     return np.array(row[:-1], "<f8" if wide else "<f4")
 
 
-def _snapshots(step: Step, positions: list[int], data: StepData) -> list[Snapshot]:
+def _snapshots(step: Step, positions: Sequence[int], data: StepData) -> list[Snapshot]:
     found = []
     for kind in columns.SNAPSHOT_KINDS.values():
         rows = data.snapshots[kind.name].as_dict() if kind.name in data.snapshots else {}

@@ -67,8 +67,12 @@ class ClipLog:
     def finish(self, loss_scale: Number) -> bool:
         """Read the gradients again, unless their versions show the factors and nothing else.
 
-        False if the script has thrown them away.
+        False if the script has thrown them away, or assigned others.
         """
+        if self.assigned and id(self.assigned()) not in self.params.layout.grad_versions():
+            return False
+        if not self.clipped:
+            return True
         explained, count = self.exact, 0
         for grad in self.params.layout.whole_grads():
             if grad is not None:

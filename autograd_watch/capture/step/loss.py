@@ -33,7 +33,7 @@ def value_of(roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Number 
         (root,) = roots
         usual = type(root) is Tensor and root.is_cpu and not root.dim() and root.is_floating_point()
         if usual and "cpu" not in transit.UNSYNCED:
-            return root.item()
+            return root.tolist()  # type: ignore[return-value]
     total = None
     for root, seed in zip(roots, seeds or [None] * len(roots), strict=False):
         held = layouts.local(root) if layouts.shard_of(root) == UNSHARDED else None

@@ -91,7 +91,7 @@ class ManualUpdates:
         if shared or not tracker.losses.passes:
             self._step, self._detectors = None, {}
         if self._clipped and not (shared or tracker.losses.passes):
-            tracker.on_unseen_edit()
+            tracker.on_caveat("gradients-edited")
 
     def settle(self) -> None:
         step, detectors = self._step, self._detectors

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from autograd_watch import errors
 from autograd_watch.capture.core.loop import TrainingLoop
 from autograd_watch.capture.core.step_data import GradData, StepData, Verdict
 from autograd_watch.capture.core.tensor_ref import TensorRef
@@ -96,7 +95,8 @@ class OptimizerTracker:
         self.losses = LossAccumulator()
         self.grad_fns: list[graph.Node] = []  # Of the last pass, if the step is expected next.
         self._leftovers: Sequence[int] = ()
-        self._unscaled = self._edited = False
+        self._unscaled = False
+        self._caveats: tuple[str, ...] = ()
         self._measured: ClipLog | None = None
         self._foreseen: Place | None = None
 
@@ -162,14 +162,14 @@ class OptimizerTracker:
             versions = layout.grad_versions()
             if loop.is_tuning or versions.keys().isdisjoint(map(id, clip.grads)):
                 return
-            if self.losses.scale is not None and not self._unscaled and layout.is_direct:
+            side = layout.side_of(clip.grads) if isinstance(layout, MasterWeights) else None
+            if self.losses.scale is not None and not self._unscaled and side is None:
                 self._clipping = "scaled"
             elif not self.losses.passes and clip.limit < MEASURING_ONLY:
                 self._clipping = "idle"  # Unless a step comes next, and uses these gradients.
             if "steps" in self.health.failed:
                 self._try_another_run(loop)
-            side = layout if layout.is_direct else layout.side_of(clip.grads)
-            self.health.guard("steps", self._measure_early, side, versions, loop)
+            self.health.guard("steps", self._measure_early, side or layout, versions, loop)
             if self._measured is not None and not self.losses.passes:
                 own = (grad for grad in clip.grads if id(grad) in versions)
                 self._measured.assigned = TensorRef(next(own))
@@ -180,9 +180,9 @@ class OptimizerTracker:
         """Clipping was called when there were no gradients."""
         self._clipping = self._clipping or "idle"
 
-    def on_unseen_edit(self) -> None:
-        """These gradients are copies of others, which were clipped or are still scaled."""
-        self._edited = True
+    def on_caveat(self, caveat: str) -> None:
+        """For the coming step. With `gradients-edited`, its gradients are left out."""
+        self._caveats += (caveat,)
 
     def before_step(self, loop: TrainingLoop, scaler: Scaler, *, read: bool) -> None:
         """Without `read`, as with a closure, the gradients come later and `read` is called then."""
@@ -192,7 +192,10 @@ class OptimizerTracker:
             return
         if "steps" in self.health.failed:
             self._try_another_run(loop)
-        params = self._measured.params if self._measured else self.source.refresh()
+        log = self._measured
+        params = self.source.params if log else self.source.refresh()
+        if log is not None and log.params is not params:  # It gained a group after clipping.
+            self.on_caveat("gradients-edited")
         self.step = OpenStep(StepData(GradData()), params, loop, scaler)
         self.health.guard("steps", self._open, self.step, read)
 
@@ -223,7 +226,7 @@ class OptimizerTracker:
         layout = params.layout
         log = self._measured = ClipLog(data, params, layout.grad_versions())
         log.slots = {id(grad): slot for slot, grad in layout.grads().by_slot.items()}
-        log.exact = not data.caveats
+        log.exact, log.clipped = not data.caveats, True
         clip()
         self._measured = None
         if data.norms is not None:
@@ -266,20 +269,15 @@ class OptimizerTracker:
         loss_scale = losses.scale if scaled and losses.scale is not None else 1.0
         if log is not None and isinstance(layout, MasterWeights) and losses.total is not None:
             scaled, loss_scale = False, 1.0 if step.scaler.grad_scale is None else loss_scale
-        if self._edited or (scaled and step.scaler.found_inf is None):
-            caveat = "gradients-edited" if self._edited else "scale-unknown"
-            step.data.grads = self.loss_alone(caveat)
+        if "gradients-edited" in self._caveats:
+            step.data.grads = self.loss_alone("gradients-edited")
+        elif scaled and step.scaler.found_inf is None:
+            step.data.grads = self.loss_alone("scale-unknown")
+        elif log is not None and log.finish(loss_scale):
+            step.data.grads = log.data
+            self._clipping = None if self._clipping == "idle" else self._clipping
         else:
-            if log is not None and not (log.assigned and id(log.assigned()) not in layout.grad_versions()):
-                step.data.grads = log.data
-                if log.clipped and not log.finish(loss_scale):
-                    step.data.grads, log = GradData(), None
-            else:
-                log = None
-            if log is None:
-                self._measure(step.data.grads, layout, step.place, step.loop)
-            elif self._clipping == "idle":
-                self._clipping = None
+            self._measure(step.data.grads, layout, step.place, step.loop)
         if step.data.grads.stats or (step.place and step.place.snapshot_due):
             self._read_weights(step)
 
@@ -359,6 +357,7 @@ class OptimizerTracker:
             data.leftovers = self._leftovers
         if self.grad_fns:
             data.new_formula = self._loss_graph.changed(self.grad_fns)
+        grads.caveats += self._caveats
         self._usual_passes = self.losses.passes
         self._stale_grads.after_step = params.layout.grad_versions() if self._keeps_grads else {}
         self.discard()
@@ -368,8 +367,8 @@ class OptimizerTracker:
             self._locate(step)
         if grads.norms is not None and grads.loss is None:
             grads.caveats += ("no-loss",)
-        if self.health.notices or errors.process.failed:
-            grads.caveats += _caveats_of_failures(grads, self.health)
+        if not grads.complete and OUT_OF_MEMORY in self.health.notices:
+            grads.caveats += (OUT_OF_MEMORY,)
         if grads.stats is not None:
             data.snapshots["grad"] = grads.stats
         if step.samples:
@@ -402,9 +401,3 @@ class OptimizerTracker:
     @staticmethod
     def _all_zero(layout: Layout) -> bool:
         return all_zero(layouts.local(grad) for grad in layout.whole_grads() if grad is not None)
-
-
-def _caveats_of_failures(grads: GradData, health: Health) -> tuple[str, ...]:
-    no_memory = OUT_OF_MEMORY in health.notices and not grads.complete
-    unseen = "clipping" in health.failed or "clipping" in errors.process.failed
-    return (OUT_OF_MEMORY,) * no_memory + ("clipping-unseen",) * unseen

@@ -17,6 +17,7 @@ from autograd_watch.measure.backends import cpu_scan, cpu_stats, generic
 from autograd_watch.measure.stats import TensorStats
 from autograd_watch.measure.tensors import CPU_BLOCK, FLOAT32_OR_NARROWER, Number
 from autograd_watch.measure.updates import NO_UPDATE, Update, WeightSample
+from autograd_watch.torch_compat import foreach_norm
 
 # The CPU adds float32 squares one after another, and is 2.5e-3 out after 40 million of them.
 # Contiguous rows of this length are each within 2e-5, and are then added in float64.
@@ -35,24 +36,29 @@ Scanner = Callable[[Tensor], cpu_scan.Scan]
 def norms(some: Sequence[Tensor], loss_scale: Number = 1.0) -> list[float]:
     """As `Backend.norms`. It runs on every step, so a usual tensor costs no call of ours."""
     found = [0.0] * len(some)
-    elsewhere = {}
+    small, elsewhere = {}, {}
     for at, tensor in enumerate(some):
+        size, dtype = tensor.numel(), tensor.dtype
         if not tensor.is_cpu:
             elsewhere[at] = tensor
         elif not (
-            tensor.dtype in FLOAT32_OR_NARROWER
+            dtype in FLOAT32_OR_NARROWER
             and tensor.layout is torch.strided
             and (tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last))
         ):
             found[at] = _by_blocks(tensor)
-        elif tensor.numel() <= _ROW:
-            found[at] = _vector_norm(tensor.float()).item()
+        elif size <= _ROW:
+            small[at] = tensor if dtype is torch.float32 else tensor.float()
         else:
             rows: list[float] = []
-            for shape, strides, start in _rows(tensor.numel(), tensor.dtype is torch.float32):
+            for shape, strides, start in _rows(size, dtype is torch.float32):
                 block = tensor.as_strided(shape, strides, tensor.storage_offset() + start)
-                rows += _vector_norm(block.float(), 2, 1).tolist()
+                block = block if dtype is torch.float32 else block.float()
+                rows += _vector_norm(block, 2, 1).tolist()
             found[at] = math.hypot(*rows)
+    if small:
+        for at, norm in zip(small, foreach_norm([*small.values()]), strict=True):
+            found[at] = norm.tolist()
     if elsewhere:
         for at, norm in zip(elsewhere, generic.rough_norms([*elsewhere.values()]), strict=True):
             found[at] = norm
@@ -107,6 +113,7 @@ class Cpu:
 
     is_async = False
     norms = staticmethod(norms)
+    fetch: Callable[[Tensor], Any] = staticmethod(Tensor.tolist)
 
     def __init__(self, kernels: str) -> None:
         self.kernels = kernels
@@ -131,6 +138,3 @@ class Cpu:
 
     def updates(self, pairs: Sequence[tuple[WeightSample, Tensor]]) -> list[Update]:
         return [update(sample, weight) for sample, weight in pairs]
-
-    def fetch(self, small: Tensor) -> Any:
-        return small.tolist()

@@ -22,7 +22,7 @@ os.environ |= {
 }
 
 from autograd_watch.capture.run import schedule
-from tests.benchmarks.cost.worker import serve
+from tests.benchmarks.cost.worker import WARM_UP, serve
 from tests.support.processes import TRAINING, eventually, new_folder, script, start
 from tests.support.servers import Store, free_port
 
@@ -38,18 +38,20 @@ STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_":
 The page faults that follow can cost more than a snapshot, and make one seem free.
 """
 
-EVERY_STEP = ("bare", "bare again", "ours", "Lightning")
+EVERY_STEP = ("bare", "bare again", "one read", "ours", "Lightning")
 HISTOGRAMS = ("bare", "snapshot", "snapshot, fast", "wandb", "TensorBoard")
 
 
 @contextlib.contextmanager
-def workers(tools, device, name, *arguments):
+def workers(tools, device, name, *arguments, timing_inside=False):
     """Gives a function that has one of them make some steps."""
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
     for tool in tools:
         pipes[tool], theirs = context.Pipe()
         processes.append(
-            context.Process(target=serve, args=(theirs, tool, device, name, arguments))
+            context.Process(
+                target=serve, args=(theirs, tool, device, name, arguments, timing_inside)
+            )
         )
         processes[-1].start()
         theirs.close()
@@ -95,13 +97,39 @@ def step_time(device, names):
                     continue
                 ratio = median(row[tool][0] / row["bare"][0] for row in own)
                 added = median(row[tool][0] - row["bare"][0] for row in own)
-                inside = median(row[tool][1] for row in own)
-                timed = f"; {inside * 1e3:.2f} ms inside our code" if inside else ""
-                print(f"  {tool}: x{ratio:.3f}, {added * 1e3:+.2f} ms{timed}", flush=True)
+                print(f"  {tool}: x{ratio:.3f}, {added * 1e3:+.2f} ms", flush=True)
         extra = median(row["snapshot"][0] - row["bare"][0] for row in heavy if "snapshot" in row)
         print(
             f"  the {snapshots} snapshots of 10,000 steps add {snapshots * extra / 1e4 / bare:.3f}"
         )
+
+
+def first_snapshots(device, _):
+    """ResNet-18's first 80 steps as a user has them: numba has to load, and the uploader runs.
+
+    Each tool has the machine to itself, and is set against bare runs before and after it.
+    """
+
+    def seconds(tool):
+        with (
+            mock.patch.dict(os.environ, STEADY_HEAP),
+            workers([tool], device, "resnet_18") as steps,
+        ):
+            steps(tool, WARM_UP)
+            return 80 * steps(tool, 80)[0]
+
+    counts = {"every step": 80, "defaults": len({schedule.latest(n, None) for n in range(80)})}
+    rows, bare = [], seconds("bare")
+    for _ in range(3):
+        rows.append({})
+        for tool, count in (counts | {"wandb": 80}).items():
+            taken, before, bare = seconds(tool), bare, seconds("bare")
+            rows[-1][tool] = (taken - (before + bare) / 2) / count
+    print(f"over the first 80 steps, wandb adds {median(r['wandb'] for r in rows) * 1e3:.0f} ms")
+    for tool, count in counts.items():
+        ratios = ", ".join(f"{row['wandb'] / row[tool]:.1f}" for row in rows)
+        added = median(row[tool] for row in rows) * 1e3
+        print(f"  {tool}: {added:.0f} ms for each of {count} snapshots; {ratios} times less")
 
 
 def memory(device, _):
@@ -119,7 +147,7 @@ def memory(device, _):
 
 def first_step(device, names):
     for name in names:
-        with workers(["defaults"], device, name) as steps:
+        with workers(["defaults"], device, name, timing_inside=True) as steps:
             first, later = steps("defaults", 1)[1], median(steps("defaults", 1)[1] for _ in "123")
             print(f"{name}: the first step's one-off cost is {first - later:.2f} s")
 
@@ -128,11 +156,12 @@ def scaling(device, _):
     for tool in ("ours", "snapshot"):
         with contextlib.ExitStack() as stack:
             sizes = (100, 20_000), (1000, 20_000), (100, 200_000)
-            each = [stack.enter_context(workers([tool], device, "bag", *size)) for size in sizes]
+            started = (workers([tool], device, "bag", *size, timing_inside=True) for size in sizes)
+            each = list(map(stack.enter_context, started))
             rows = [[steps(tool, 3)[1] for steps in each] for _ in range(15)]
         tensors, elements = (median(row[at] / row[0] for row in rows) for at in (1, 2))
         print(f"{tool}: ten times the tensors x{tensors:.1f}, the elements x{elements:.1f}")
-    with workers(["defaults"], device, "mlp") as steps:
+    with workers(["defaults"], device, "mlp", timing_inside=True) as steps:
         first = 1000 * steps("defaults", 1000)[1]
         print(f"ten times the steps x{1 + 9000 * steps('defaults', 9000)[1] / first:.1f}")
 
@@ -165,7 +194,8 @@ def exit_and_start_up(*_):
         for label, port in (("is down", free_port()), ("hangs", hung.getsockname()[1])):
             seconds = exit_seconds(AUTOGRAD_WATCH=1, MLFLOW_TRACKING_URI=f"http://127.0.0.1:{port}")
             print(f"exit with a server that {label}: {seconds - bare:.1f} s more than bare")
-    print(f"start-up without torch: {start_up_ms(''):.0f} ms off, {start_up_ms('1'):.0f} ms on")
+    start_ups = (f"{start_up_ms(value):.1f} ms with {value!r}" for value in ("", "false", "1"))
+    print(f"start-up without torch: {', '.join(start_ups)}")
 
 
 def delays(*_):
@@ -198,7 +228,7 @@ def delays(*_):
 
 
 if __name__ == "__main__":
-    everything = step_time, memory, first_step, scaling, exit_and_start_up, delays
+    everything = step_time, first_snapshots, memory, first_step, scaling, exit_and_start_up, delays
     parts = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

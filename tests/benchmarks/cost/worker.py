@@ -10,16 +10,16 @@ from torch import nn
 
 import autograd_watch
 from autograd_watch.capture.core.patches import Patches
-from autograd_watch.measure import fast
 from tests.benchmarks.cost import models
+
+WARM_UP = -3
+"""As a count: three steps before the tool is attached."""
 
 
 def ours(every, compiled=False):
     def attach(model):
-        fast._tried = True
-        if compiled:
-            fast.load()
-        autograd_watch.init(every=every, console="quiet", offline=every == 1)
+        kernels = "fused" if compiled else "torch"
+        autograd_watch.init(every=every, console="quiet", offline=every == 1, kernels=kernels)
 
     return attach
 
@@ -51,12 +51,20 @@ def with_lightning(model):
     return lambda step: {name: float(norm) for name, norm in grad_norm(model, 2).items()}
 
 
+def one_read(model):
+    """The floor for any tool: the quickest pass that torch has over the gradients, and no more."""
+    parameters = list(model.parameters())
+    return lambda step: [weight.grad.sum() for weight in parameters]
+
+
 TOOLS = {
     "bare": lambda model: None,
     "bare again": lambda model: None,
+    "one read": one_read,
     "ours": ours(10**9),
     "snapshot": ours(1),
     "snapshot, fast": ours(1, compiled=True),
+    "every step": lambda model: autograd_watch.init(console="quiet", every=1),
     "defaults": lambda model: autograd_watch.init(console="quiet"),
     "wandb": with_wandb,
     "TensorBoard": with_tensorboard,
@@ -64,32 +72,36 @@ TOOLS = {
 }
 
 
-def serve(pipe, tool, device, name, arguments):
+def serve(pipe, tool, device, name, arguments, timing_inside):
     """For each count that it is sent: seconds a step, how many were in our code, and peak MiB."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     inside, observe = [0.0], Patches.observe
 
-    def timed(*args):
+    def timed(*args, **kwargs):
         began = time.perf_counter()
         try:
-            return observe(*args)
+            return observe(*args, **kwargs)
         finally:
             inside[0] += time.perf_counter() - began
 
-    Patches.observe = timed
+    if timing_inside:  # That has a cost of its own.
+        Patches.observe = timed
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         model, x, y = (each.to(device) for each in getattr(models, name)(*arguments))
-        log = TOOLS[tool](model)
         optimizer, step = torch.optim.AdamW(model.parameters(), lr=1e-5), 0
+        log, attached = None, False
         while count := pipe.recv():
+            if count != WARM_UP and not attached:
+                log, attached = TOOLS[tool](model), True
             began, inside[0] = time.perf_counter(), 0.0
-            for _ in range(count):
+            for _ in range(abs(count)):
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(x), y).backward()
                 if log is not None:
                     log(step := step + 1)
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
             if device == "cuda":
                 torch.cuda.synchronize()

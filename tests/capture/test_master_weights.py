@@ -1,0 +1,162 @@
+"""An optimizer that holds float32 copies of a half-precision model's parameters."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+
+from tests.support.models import Net, samples
+from tests.support.truth import Truth, close, dense, norm
+
+STEPS, SCALE, LIMIT = 20, 1024.0, 0.05
+
+
+def loss_of(model, seed):
+    x, y = samples(8, seed)
+    return nn.functional.cross_entropy(model(x.to(next(model.parameters()))).float(), y)
+
+
+def copies(model):
+    return {
+        name: p.detach().float().clone().requires_grad_() for name, p in model.named_parameters()
+    }
+
+
+def copy_back(model, masters):
+    for name, weight in model.named_parameters():
+        weight.data.copy_(masters[name])
+
+
+def total(tensors):
+    return math.hypot(*(norm(dense(tensor.grad)) for tensor in tensors))
+
+
+@pytest.mark.parametrize("clipped", ["nothing", "model", "scaled copies", "unscaled copies"])
+@pytest.mark.parametrize("unscaling", ["no scaling", "by hand", "by the scaler"])
+def test_wherever_it_is_clipped_and_unscaled(watch, unscaling, clipped):
+    model = Net().bfloat16()
+    masters, scale = copies(model), 1.0 if unscaling == "no scaling" else SCALE
+    optimizer = torch.optim.SGD(masters.values(), lr=0.1)
+    scaler = torch.amp.GradScaler("cpu", scale, enabled=scale != 1)
+    truth, applied = Truth(masters), []
+    for step in range(STEPS):
+        scaler.scale(loss := loss_of(model, step)).backward()
+        truth.see(loss, scale=scale, gradients={n: p.grad for n, p in model.named_parameters()})
+        if clipped == "model":
+            clip_grad_norm_(model.parameters(), LIMIT * scale)
+        for name, weight in model.named_parameters():
+            masters[name].grad, weight.grad = weight.grad.float(), None
+        if clipped == "scaled copies":
+            clip_grad_norm_(masters.values(), LIMIT * scale)
+        if unscaling == "by the scaler":
+            scaler.unscale_(optimizer)
+        else:
+            for master in masters.values():
+                master.grad /= scale
+        if clipped == "unscaled copies":
+            clip_grad_norm_(masters.values(), LIMIT)
+        applied.append(math.nan if clipped == "nothing" else total(masters.values()))
+        if unscaling == "by the scaler":
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+        copy_back(model, masters)
+    recording = watch.recording()
+    truth.check(recording)
+    assert recording.steps().grad_norm_clipped.tolist() == close(applied)
+    assert (recording.findings, recording.notices) == ([], {})
+
+
+def test_gradients_that_are_added_up_in_the_masters(watch):
+    model = Net().bfloat16()
+    masters = copies(model)
+    optimizer, truth = torch.optim.SGD(masters.values(), lr=0.1), Truth(masters)
+    for step in range(4):
+        optimizer.zero_grad()
+        for part in range(3):
+            loss_of(model, 3 * step + part).backward()
+            for name, weight in model.named_parameters():
+                master = masters[name]
+                master.grad = weight.grad.float() + (0 if master.grad is None else master.grad)
+                weight.grad = None
+        truth.see(None)
+        optimizer.step()
+        copy_back(model, masters)
+    truth.check(watch.recording())
+
+
+def test_groups_equal_biases_and_layers_that_need_no_copy(watch):
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 6)).bfloat16()
+    for layer in model:
+        nn.init.zeros_(layer.bias)
+    model[2].float().register_forward_pre_hook(lambda _, given: given[0].float())
+    masters = copies(model) | dict(model[2].named_parameters("2"))
+    groups = [{"params": [p for p in masters.values() if p.dim() == dim]} for dim in (2, 1)]
+    optimizer, truth = torch.optim.SGD(groups, lr=0.1), Truth(masters)
+    for step in range(4):
+        model.zero_grad()
+        (loss := loss_of(model, step)).backward()
+        for name, weight in model.named_parameters():
+            masters[name].grad = weight.grad.float()
+        truth.see(loss)
+        optimizer.step()
+        copy_back(model, masters)
+    truth.check(watch.recording())
+
+
+@pytest.mark.parametrize("clipped", ["nothing", "model"])
+def test_a_float16_loss_that_is_scaled_by_hand_is_never_recorded_as_scaled(watch, clipped):
+    model = Net().half()
+    masters = copies(model)
+    optimizer, expected = torch.optim.SGD(masters.values(), lr=0.1), []
+    for step in range(3):
+        model.zero_grad()
+        (loss_of(model, step) * SCALE).backward()
+        if clipped == "model":
+            clip_grad_norm_(model.parameters(), LIMIT * SCALE)
+        for name, weight in model.named_parameters():
+            masters[name].grad = weight.grad.float() / SCALE
+        expected.append(math.nan if clipped == "model" else total(masters.values()))
+        optimizer.step()
+        copy_back(model, masters)
+    steps = watch.recording().steps()
+    assert steps.loss.isna().all()
+    assert steps.grad_norm.tolist() == close(expected)
+    assert set(steps.caveat) == {"scale-unknown" if clipped == "model" else "no-loss"}
+
+
+@pytest.mark.parametrize("clipped", ["nothing", "model", "scaled copy"])
+def test_one_flat_master_is_right_or_absent(watch, clipped):
+    model = Net().bfloat16()
+    flat = parameters_to_vector(model.parameters()).detach().float().requires_grad_()
+    optimizer, scaler = torch.optim.SGD([flat], lr=0.1), torch.amp.GradScaler("cpu", SCALE)
+    expected = []
+    for step in range(40):
+        model.zero_grad()
+        scaler.scale(loss_of(model, step)).backward()
+        expected.append(total(model.parameters()) / SCALE if clipped == "nothing" else math.nan)
+        if clipped == "model":
+            clip_grad_norm_(model.parameters(), LIMIT * SCALE)
+        flat.grad = parameters_to_vector(p.grad for p in model.parameters()).float()
+        if clipped == "scaled copy":
+            clip_grad_norm_([flat], LIMIT * SCALE)
+        flat.grad /= SCALE
+        optimizer.step()
+    steps = watch.recording().steps()
+    assert steps.grad_norm.tolist() == close(expected)
+    assert set(steps.caveat) == {"no-loss" if clipped == "nothing" else "gradients-edited"}
+
+
+def test_a_twin_of_the_same_type_is_no_master(watch):
+    model = Net()
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
+    for step in range(60):
+        model.zero_grad()
+        loss_of(model, step).backward()
+        optimizer.step()
+    assert watch.recording().steps().loss.isna().all()
