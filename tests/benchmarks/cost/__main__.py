@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from statistics import median
 from unittest import mock
@@ -107,29 +108,21 @@ def step_time(device, names):
 def first_snapshots(device, _):
     """ResNet-18's first 80 steps as a user has them: numba has to load, and the uploader runs.
 
-    Each tool has the machine to itself, and is set against bare runs before and after it.
+    These are sums and not medians, so that what is paid only once counts too.
     """
-
-    def seconds(tool):
-        with (
-            mock.patch.dict(os.environ, STEADY_HEAP),
-            workers([tool], device, "resnet_18") as steps,
-        ):
+    scheduled = len({schedule.latest(step, None) for step in range(80)})
+    counts = {"wandb": 80, "every step": 80, "defaults": scheduled}
+    tools, order, seconds = ["bare", *counts], random.Random(0), Counter()
+    with mock.patch.dict(os.environ, STEADY_HEAP), workers(tools, device, "resnet_18") as steps:
+        for tool in tools:
             steps(tool, WARM_UP)
-            return 80 * steps(tool, 80)[0]
-
-    counts = {"every step": 80, "defaults": len({schedule.latest(n, None) for n in range(80)})}
-    rows, bare = [], seconds("bare")
-    for _ in range(3):
-        rows.append({})
-        for tool, count in (counts | {"wandb": 80}).items():
-            taken, before, bare = seconds(tool), bare, seconds("bare")
-            rows[-1][tool] = (taken - (before + bare) / 2) / count
-    print(f"over the first 80 steps, wandb adds {median(r['wandb'] for r in rows) * 1e3:.0f} ms")
+        for _ in range(80):
+            seconds.update({tool: steps(tool, 1)[0] for tool in order.sample(tools, len(tools))})
+    added = {tool: (seconds[tool] - seconds["bare"]) / count for tool, count in counts.items()}
+    print(f"the first 80 steps take {seconds['bare']:.1f} s bare")
     for tool, count in counts.items():
-        ratios = ", ".join(f"{row['wandb'] / row[tool]:.1f}" for row in rows)
-        added = median(row[tool] for row in rows) * 1e3
-        print(f"  {tool}: {added:.0f} ms for each of {count} snapshots; {ratios} times less")
+        less = added["wandb"] / added[tool]
+        print(f"  {tool}: {added[tool] * 1e3:.0f} ms for each of {count} snapshots, 1/{less:.1f}")
 
 
 def memory(device, _):
