@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import traceback
@@ -34,6 +35,9 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = dict(os.environ)
     errors.reset()
+    # Each run searches the heap for its model. This keeps the libraries out of that search.
+    gc.collect()
+    gc.freeze()
     absorb = errors.Health.absorb
 
     def shown(health, part, error):

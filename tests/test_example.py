@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from autograd_watch.cli import main
@@ -20,6 +21,7 @@ def test_no_integration_script_mentions_us():
     assert not [path for path in scripts if re.search("autograd.watch", path.read_text(), re.I)]
 
 
+@pytest.mark.slow
 def test_the_example_is_unchanged_by_us_and_shows_in_the_mlflow_ui(page, tmp_path):
     arguments = [EXAMPLE, "--epochs", "3", "--save", "model.pt"]
     unwatched = python(*arguments), Path("model.pt").read_bytes()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import quick_only
 from tests.support.processes import COMMAND, FASTAI_1, ROOT, run
 from tests.support.servers import Store
 from tests.support.truth import close
@@ -30,12 +31,15 @@ def watched(server, request):
 
 @pytest.mark.parametrize(
     ("framework", "steps", "accuracy"),
-    [
-        ("lightning", 4 * 24, "val_accuracy"),
-        ("fastai", 4 * 23, "accuracy"),
-        ("fastai1", 4 * 23, "accuracy"),
-        ("accelerate", 4 * 24, None),
-    ],
+    quick_only(
+        [
+            ("lightning", 4 * 24, "val_accuracy"),
+            ("fastai", 4 * 23, "accuracy"),
+            ("fastai1", 4 * 23, "accuracy"),
+            ("accelerate", 4 * 24, None),
+        ],
+        "accelerate",
+    ),
 )
 def test_classifiers(watched, framework, steps, accuracy):
     variables = {"PYTHONPATH": FASTAI_1} if framework == "fastai1" else {}
@@ -55,6 +59,7 @@ def test_the_gan(watched):
     assert ours == pytest.approx(printed, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_pretrained_model(watched):
     metrics, recording, _ = watched("transformers/digits.py", "--steps", "4")
     history = json.loads(Path("output/trainer_state.json").read_text())["log_history"]

@@ -11,6 +11,7 @@ import pytest
 import autograd_watch
 from autograd_watch.journal.reader import find
 from autograd_watch.tracking.store import artifacts_at
+from tests.support.marks import quick_only
 from tests.support.processes import (
     COMMAND,
     TRAINING,
@@ -32,11 +33,14 @@ def recordings():
 
 @pytest.mark.parametrize(
     ("ending", "code", "status"),
-    [
-        ("raise SystemExit(3)", 3, "FINISHED"),
-        ("1 / 0", 1, "FAILED"),
-        ("raise KeyboardInterrupt", -signal.SIGINT, "KILLED"),
-    ],
+    quick_only(
+        [
+            ("raise SystemExit(3)", 3, "FINISHED"),
+            ("1 / 0", 1, "FAILED"),
+            ("raise KeyboardInterrupt", -signal.SIGINT, "KILLED"),
+        ],
+        "1 / 0",
+    ),
 )
 def test_how_a_script_ends_is_its_runs_status(ending, code, status):
     python(script(TRAINING, "train(2)", ending), code=code, AUTOGRAD_WATCH=1)
@@ -66,6 +70,7 @@ def test_a_live_run_gets_metrics_and_a_report_and_a_killed_one_keeps_everything(
     assert store.values(live, "watch/loss") == store.load(live).steps().loss.tolist() == losses
 
 
+@pytest.mark.slow
 def test_a_dead_server_costs_one_warning_and_sync_delivers_later_without_leaking_credentials():
     uri = f"http://me:hunter2secret@127.0.0.1:{free_port()}"
     done = python(script(TRAINING, "train(3)"), AUTOGRAD_WATCH=1, AUTOGRAD_WATCH_TRACKING_URI=uri)
@@ -83,6 +88,7 @@ def test_a_dead_server_costs_one_warning_and_sync_delivers_later_without_leaking
     assert store.values(store.only_run(), "watch/loss") == list(map(float, done.stdout.split()))
 
 
+@pytest.mark.slow
 def test_the_store_stays_in_the_start_folder_and_a_users_modules_do_not_shadow_mlflow():
     Path("mlflow.py").write_text("raise SystemExit('the wrong mlflow')")
     moving = "import os; os.mkdir('elsewhere'); os.chdir('elsewhere'); train(2)"
@@ -91,7 +97,7 @@ def test_the_store_stays_in_the_start_folder_and_a_users_modules_do_not_shadow_m
     assert len(Store().load(Store().only_run()).steps()) == 2
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", quick_only(["fork", "spawn"], "fork"))
 def test_workers_and_children_make_runs_only_if_they_train(method):
     body = f"""
     import multiprocessing, os, subprocess, sys

@@ -132,6 +132,7 @@ def test_at_any_point_of_a_step_and_recording_goes_on(watch, kind, every):
 
 
 @pytest.mark.parametrize("kind", [TimeoutError, RuntimeError])
+@pytest.mark.slow
 def test_while_a_run_begins(watch, kind):
     """Here we make folders and search the heap, through library code that has its own handlers."""
     from autograd_watch.capture.params import heap

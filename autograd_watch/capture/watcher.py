@@ -19,6 +19,7 @@ from autograd_watch.capture.core.patches import SKIP, Observation, Patches
 from autograd_watch.capture.core.trace import NonFiniteTrace, combined
 from autograd_watch.capture.core.user_run import UserRun
 from autograd_watch.capture.params.layouts import GradVersions
+from autograd_watch.capture.params.param_set import ParamSource
 from autograd_watch.capture.probes import graph
 from autograd_watch.capture.probes.activations import Activations
 from autograd_watch.capture.probes.nonfinite import forward
@@ -48,6 +49,7 @@ class BackwardPass:
     retained: bool
     versions: dict[OptimizerTracker, GradVersions]  # From before it.
     updates: InBackwardUpdates | None = None
+    strays: list[Tensor] | None = None  # Its leaves, if some are in no optimizer.
 
 
 class _ThisThread(threading.local):
@@ -184,17 +186,12 @@ class Watcher:
         if self.trackers.several_threads:  # One may have begun to train in the meantime.
             before = {t: before[t] for t in self.trackers.in_this_thread(grad_fns) if t in before}
         reached, sharded = {}, {}
-        for tracker in before:
+        for tracker, earlier in before.items():
             source = tracker.source
+            if tracker.stream is None and source.pairing_tries and backward.updates is None:
+                tracker.health.guard("master-weights", self._look_for_masters, source, backward)
             versions = source.params.layout.grad_versions()
-            if (
-                source.pairing_tries
-                and not tracker.stream
-                and len(versions) < len(source.params.ids)
-            ):
-                tracker.health.guard("master-weights", source.pair_with, graph.leaves(grad_fns))
-                versions = source.params.layout.grad_versions()
-            if versions and versions != before[tracker]:
+            if versions and versions != earlier:
                 reached[tracker] = versions
             elif source.params.layout.is_sharded and several_ranks():
                 sharded[tracker] = versions
@@ -212,6 +209,13 @@ class Watcher:
                 self.thread.manual = ManualUpdates(self.trackers)
                 self._manuals.append(self.thread.manual)
             self.thread.manual.after_backward(grad_fns, loss, loop)
+
+    def _look_for_masters(self, source: ParamSource, backward: BackwardPass) -> None:
+        """Where a pass has reached parameters that are in no optimizer, this may have copies."""
+        if backward.strays is None:
+            leaves, owned = graph.leaves(backward.grad_fns), self.trackers.owned()
+            backward.strays = [] if owned.issuperset(map(id, leaves)) else leaves
+        source.pair_with(backward.strays)
 
     def _trace(
         self, roots: Sequence[Tensor], grad_fns: list[graph.Node], loss: Loss

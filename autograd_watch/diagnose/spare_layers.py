@@ -8,7 +8,7 @@ from autograd_watch.diagnose.history import History
 from autograd_watch.records import Clue, Snapshot
 
 _NUMBER = re.compile(r"\d+")
-# The only evidence where the graph was not seen, as in a journal of the first release.
+# The only evidence where the graph was not seen, as in a compiled model or an older journal.
 _USUAL_NAMES = re.compile(
     r"expert|head|task|adapter|branch|tower|aux|pooler|cross|coder_layer\.|lora_a", re.I
 )
@@ -38,40 +38,45 @@ class SpareLayers:
     def among(self, silent: Sequence[int], live: Sequence[int]) -> set[int]:
         """Both are positions: of the matrices with no gradient, and of the tensors with one."""
         name = self._history.name
-        if not self._depths:
-            return {at for at in silent if _USUAL_NAMES.search(name(at))}
-        siblings: dict[str, list[int]] = defaultdict(list)
+        siblings: dict[str, list[str]] = defaultdict(list)
         for at in live:
-            for pattern in _patterns(name(at)) if name(at) in self._depths else ():
-                siblings[pattern].append(self._depths[name(at)])
-        spare = self._templates(silent, live)
+            for pattern in _patterns(name(at)):
+                siblings[pattern].append(name(at))
+        spare = self._templates(set(silent), set(live))
         for at in silent:
             families = [siblings[pattern] for pattern in _patterns(name(at)) if siblings[pattern]]
-            if families and _are_alternatives(families, first=at < live[0]):
+            depths = [[self._depths[n] for n in family if n in self._depths] for family in families]
+            if not self._depths or not all(depths):
+                excused = bool(_USUAL_NAMES.search(name(at)))
+            else:
+                excused = bool(depths) and _are_alternatives(depths, first=at < live[0])
+            if excused:
                 spare.add(at)
         return spare
 
-    def _templates(self, silent: Sequence[int], live: Sequence[int]) -> set[int]:
+    def _templates(self, silent: set[int], live: set[int]) -> set[int]:
         """A module is one if a live module elsewhere has its matrices: several, or their values."""
         about = self._history.description
-        found: set[int] = set()
         modules: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
         for at in filter(self._history.is_matrix, range(len(about.names))):
             parts = about.names[at].split(".")
             for cut in range(1, len(parts)):
                 modules[".".join(parts[:cut])][".".join(parts[cut:]), str(about.shapes[at])] = at
-        idle = {name: own for name, own in modules.items() if set(own.values()) <= set(silent)}
-        alive = set(live)
-        for name, own in idle.items():
-            for other, theirs in modules.items():
-                alike = theirs.keys() == own.keys() and alive.issuperset(theirs.values())
-                if alike and without_numbers(other) != without_numbers(name):
-                    values = [
-                        (self._initial.get(own[k]), self._initial.get(theirs[k])) for k in own
-                    ]
-                    if len(own) > 2 or all(a is not None and a == b for a, b in values):
-                        found.update(own.values())
-        return found
+
+        def likeness(own: dict[tuple[str, str], int]) -> tuple[object, ...]:
+            values = [] if len(own) > 2 else [self._initial.get(at, at) for at in own.values()]
+            return *own, *values
+
+        copies: dict[tuple[object, ...], set[str]] = defaultdict(set)
+        for name, own in modules.items():
+            if live.issuperset(own.values()):
+                copies[likeness(own)].add(without_numbers(name))
+        return {
+            at
+            for name, own in modules.items()
+            if silent.issuperset(own.values()) and copies[likeness(own)] - {without_numbers(name)}
+            for at in own.values()
+        }
 
 
 def _patterns(name: str) -> list[str]:

@@ -22,7 +22,7 @@ class Summary:
             self._steps += 1
             self._skipped += record.skipped
             self._nonfinite += not (record.finite or record.skipped)
-            if not record.skipped and record.stream == next(iter(self._tensors)):
+            if not record.skipped and record.stream == next(iter(self._tensors), None):
                 self._first, self._last = self._first or record, record
         elif isinstance(record, records.Snapshot):
             self._snapshots += record.kind == "grad"

@@ -16,6 +16,7 @@ from typing import Any
 
 from autograd_watch import config, errors
 from autograd_watch.descriptors import Descriptor
+from autograd_watch.signals import ignoring
 
 Event = dict[str, Any]
 
@@ -44,6 +45,7 @@ _PROGRAM = (
     "from autograd_watch.tracking.uploader import main; main(int(sys.argv[1]))"
 )
 _START_UP_SECONDS = 120.0
+_FORKING_SECONDS = 5.0
 _LEAST_WAIT = 9.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 600.0  # Before a restart. It grows, in case it never lives.
 
@@ -124,10 +126,9 @@ class Uploader:
                 )
         finally:
             os.close(their_output)
-        if hasattr(os, "fork"):
-            process.wait()
-        else:
-            process.returncode = 0  # Or Popen would warn that it is still running.
+        with ignoring(subprocess.TimeoutExpired):
+            process.wait(_FORKING_SECONDS if hasattr(os, "fork") else 0)
+        process.returncode = process.returncode or 0  # Or Popen may warn that it is still running.
 
     def _send(self, command: Event) -> None:
         if self._files and not self.cut_off:

@@ -182,6 +182,7 @@ def test_what_cannot_be_seen_of_a_compiled_step_is_left_out_and_said_once(watch,
     assert capsys.readouterr().err.count("[compiled-step]") == 1
 
 
+@pytest.mark.slow
 def test_inductor():
     """In a process of its own: loading its kernels can turn subnormal floats off."""
     python(

@@ -104,6 +104,7 @@ def test_silence(watch, capsys, options):
     assert "[nonfinite" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_stderr_has_it_while_training_goes_on_and_mlflow_is_down():
     ending = "model[0].bias.data[0] = float('nan'); train(2); input()"
     uri = f"http://127.0.0.1:{servers.free_port()}"

@@ -15,9 +15,13 @@ LOOK_ALIKES = {
     for case in reversed(HEALTHY)
     if case.model in ("mlp", "cnn", "regression", "gan") and case.name not in SLOW
 }
+QUICK_AND_SLOW = [
+    pytest.param(case, marks=[pytest.mark.slow] if at % 3 else [])
+    for at, case in enumerate(LOOK_ALIKES.values())
+]
 
 
-@pytest.mark.parametrize("case", [*ONE_EACH.values(), *LOOK_ALIKES.values()], ids=str)
+@pytest.mark.parametrize("case", [*ONE_EACH.values(), *QUICK_AND_SLOW], ids=str)
 def test_case(case):
     if (
         case.code in ("nonfinite-input", "nonfinite-forward")

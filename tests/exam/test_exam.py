@@ -12,11 +12,13 @@ import pytest
 
 from autograd_watch.capture.frameworks import ADAPTERS
 from tests.exam.sit import ORDERS
+from tests.support.marks import quick_only
 from tests.support.processes import FASTAI_1, ROOT, python
 
 
 @pytest.mark.parametrize(
-    "adapter", [a.name for a in ADAPTERS if not a.trigger.startswith("torch.")]
+    "adapter",
+    quick_only([a.name for a in ADAPTERS if not a.trigger.startswith("torch.")], "torch_lr_finder"),
 )
 def test_exam(adapter):
     path = os.pathsep.join(map(str, [ROOT, *[FASTAI_1] * (adapter == "fastai1")]))

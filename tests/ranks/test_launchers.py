@@ -7,6 +7,7 @@ import pytest
 import autograd_watch
 from autograd_watch.journal.reader import find
 from tests.ranks.test_parallel import whole
+from tests.support.marks import quick_only
 from tests.support.processes import ROOT, our_lines, python, script
 from tests.support.servers import Store, free_port
 
@@ -92,7 +93,9 @@ def test_spawned_ranks_take_the_parents_options_and_run(server, monkeypatch):
     truth.check(store.load(run), rounding=1e-6)
 
 
-@pytest.mark.parametrize("way", ["ddp", "ddp_spawn", "ddp_fork", "accelerate"])
+@pytest.mark.parametrize(
+    "way", quick_only(["ddp", "ddp_spawn", "ddp_fork", "accelerate"], "accelerate")
+)
 def test_a_frameworks_ranks(way):
     launch(ACCELERATE if way == "accelerate" else LIGHTNING, way)
     (journal,) = find(Path(".autograd_watch"))

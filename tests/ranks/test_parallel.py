@@ -67,6 +67,7 @@ def test_on_two_ranks_the_record_is_that_of_the_whole_model():
 
 
 @SHARDING
+@pytest.mark.slow
 def test_on_four_ranks_replicas_of_shards_are_counted_once():
     torchrun("every_way", *ON_FOUR, ranks=4)
     for way in ON_FOUR:
@@ -74,6 +75,7 @@ def test_on_four_ranks_replicas_of_shards_are_counted_once():
 
 
 @SHARDING
+@pytest.mark.slow
 def test_with_a_rank_unwatched_or_failing_training_is_the_same_and_the_record_partial():
     done = torchrun("with_a_rank_missing", failures=True)
     assert done.stderr.count("[steps-failed]") == 2
@@ -112,6 +114,7 @@ def test_findings_name_the_rank_and_drift():
 
 
 @SHARDING
+@pytest.mark.slow
 def test_ranks_that_are_out_of_step_and_a_merge_that_fails():
     done = torchrun("out_of_step", failures=True)
     uneven, own = autograd_watch.load("uneven"), [torch.load(f"losses {rank}") for rank in (0, 1)]
@@ -128,6 +131,7 @@ def test_ranks_that_are_out_of_step_and_a_merge_that_fails():
     assert autograd_watch.load("merging fails").steps().caveat.tolist() == ["partial"] * job.STEPS
 
 
+@pytest.mark.slow
 def test_a_leader_that_dies_while_it_waits_loses_no_step():
     torchrun("killed_while_waiting")
     eventually(Path("mlflow.db").exists)

@@ -80,6 +80,7 @@ def s3(tmp_path, monkeypatch):
         yield client
 
 
+@pytest.mark.slow
 def test_a_run_reaches_postgresql_and_s3_through_the_server_and_directly(database, s3, tmp_path):
     stores = ["--backend-store-uri", database, "--artifacts-destination", "s3://runs/served"]
     with servers.mlflow("server", *stores, cwd=tmp_path) as url:

@@ -1,5 +1,6 @@
 """Killed jobs, full disks, crowded stores and credentials, with real processes."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -22,9 +23,15 @@ def losses_until_idle(job):
     return [float(line) for line in iter(job.stdout.readline, "idle\n")]
 
 
-def children(job):
-    tasks = Path(f"/proc/{job.pid}/task").iterdir()
-    return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
+def uploaders(job):
+    """They are not its children, but are told its id."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            words = (process / "cmdline").read_bytes().split(b"\0")
+            if words[3:4] == [b"%d" % job.pid] and b"uploader" in words[2]:
+                found.append(int(process.name))
+    return found
 
 
 def test_sigterm_with_the_users_own_handler(server):
@@ -59,7 +66,7 @@ def test_the_whole_job_is_killed_and_sync_recovers_it_with_no_credential_left_an
     )
     losses, warning = losses_until_idle(job), job.stderr.readline()
     assert "cannot deliver to http://127.0.0.1" in warning
-    (uploader,) = children(job)
+    (uploader,) = uploaders(job)
     about = Path(f"/proc/{uploader}")
     shown = [warning.encode(), (about / "cmdline").read_bytes()]
     assert b"MLFLOW_DISABLE_TELEMETRY=true\0" in (about / "environ").read_bytes()
@@ -107,6 +114,7 @@ def test_a_disk_that_fills_up_costs_one_warning_and_what_fitted_is_delivered(ser
     assert (len(losses), store.values(store.only_run("full"), "watch/loss")) == (320, losses[:20])
 
 
+@pytest.mark.slow
 def test_eight_jobs_start_at_once_on_a_new_store_whose_creation_was_interrupted():
     interrupted = """
         import os, signal, alembic.command
@@ -136,6 +144,7 @@ def test_eight_jobs_start_at_once_on_a_new_store_whose_creation_was_interrupted(
 
 
 @pytest.mark.parametrize("first", ["mlflow ui", "an old file store"])
+@pytest.mark.slow
 def test_a_folder_that_mlflow_has_used_before(watch, tmp_path, first):
     def trained():
         train(model := Net(), sgd(model), 3)

@@ -18,6 +18,7 @@ from autograd_watch.tracking.destination import is_at_least
 from autograd_watch.tracking.series import Series
 from autograd_watch.tracking.sync import sync
 from tests.support.delivering import deliver
+from tests.support.marks import quick_only
 from tests.support.models import Net, loss_of, sgd, train
 from tests.support.servers import Store
 from tests.support.truth import BIN_WIDTH, Truth, close, norm
@@ -158,7 +159,9 @@ def test_excluded_layers_have_no_series_but_count_in_totals(watch, server):
     assert metrics["watch/grad/std"] == close(truth.seen[0].everything.std())
 
 
-@pytest.mark.parametrize("call", ["create_run", "log_batch", "log_artifact", "set_terminated"])
+@pytest.mark.parametrize(
+    "call", quick_only(["create_run", "log_batch", "log_artifact", "set_terminated"], "log_batch")
+)
 def test_an_answer_that_is_lost_causes_no_duplicate(watch, server, call, monkeypatch):
     watch.options(experiment=f"lost {call}")
     model = Net()

@@ -80,6 +80,7 @@ def test_a_server_that_fails_in_every_way_and_an_uploader_that_is_killed(
     check(store, run, made)
 
 
+@pytest.mark.slow
 def test_a_hung_server_is_left_at_exit_and_sync_can_be_repeated(gateway, server, capsys):
     gateway.fault = "hang"
     gateway.up()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autograd_watch.capture.core.tensor_ref import WeakTensors
 from autograd_watch.capture.params import names
-from autograd_watch.capture.params.layouts import Layout, with_grads
+from autograd_watch.capture.params.layouts import Layout
 from autograd_watch.capture.params.readable import has_values, readable, sharded
 
 _COMPARED = 64  # Values of each tensor.
@@ -37,10 +37,10 @@ class MasterWeights(Layout):
 
 def pair(masters: Sequence[Tensor], leaves: Sequence[Tensor]) -> MasterWeights | None:
     """If these are copies of the parameters of the model that has `leaves`. None when unsure."""
-    if not all(readable(master) and not sharded(master) for master in masters):
+    if not leaves or not all(readable(master) and not sharded(master) for master in masters):
         return None
     # This quick look comes before the search for the model.
-    unreached = set(map(id, masters)) - set(map(id, with_grads(leaves)))
+    unreached = set(map(id, masters)) - set(map(id, leaves))
     largest = max((m for m in masters if id(m) in unreached), key=Tensor.numel, default=None)
     if largest is None or not any(_is_copy(largest, leaf) for leaf in leaves):
         return None

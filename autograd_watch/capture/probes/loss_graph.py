@@ -67,7 +67,7 @@ def depths(grad_fns: Sequence[graph.Node], tensors: Sequence[Tensor | None]) -> 
         depth = max((layers.get(parent, 0) for parent in graph.parents(node)), default=0)
         own = [] if graph.operation(node) in graph.RESHAPING else graph.own_leaves(node)
         layers[node] = depth + bool(own)
-        for leaf in own:
+        for leaf in () if graph.is_custom(node) else own:  # A compiled region is opaque.
             if id(leaf) in slots:
                 found.setdefault(slots[id(leaf)], depth)
     return found

@@ -39,11 +39,11 @@ class ManualUpdates:
         self._detectors: dict[int, UpdateDetector] = {}  # By slot.
         self._tries: weakref.WeakKeyDictionary[OptimizerTracker, int] = weakref.WeakKeyDictionary()
         self._rate = 0.0
-        self._scaled = self._clipped = False  # Of the last pass, if it was one of these.
+        self._current = self._scaled = self._clipped = False  # Of the last pass, if it was ours.
 
     def before_backward(self) -> None:
         self.settle()
-        self._scaled = self._clipped = False
+        self._current = self._scaled = self._clipped = False
         if self.latest is not None:
             self.latest.before_backward()
 
@@ -57,7 +57,7 @@ class ManualUpdates:
         if not tensors or loop.is_tuning:
             return
         self.latest = tracker = self._trackers.loose(tensors, KIND, tick())
-        self._scaled = loss.scale is not None
+        self._current, self._scaled = True, loss.scale is not None
         place = self._trackers.context.router.find(tracker.source, tracker.stream, loop)
         tries = self._tries[tracker] = self._tries.get(tracker, 0) + 1
         training, layout = tracker.stream is not None, tracker.source.params.layout
@@ -80,7 +80,7 @@ class ManualUpdates:
         self._scaled = False
 
     def on_clip(self, clip: Clip) -> None:
-        if self.latest is not None and not self._clipped:
+        if self.latest is not None and self._current and not self._clipped:
             own = self.latest.source.params.layout.grad_versions()
             self._clipped = self._scaled or not own.keys().isdisjoint(map(id, clip.grads))
 

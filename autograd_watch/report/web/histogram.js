@@ -80,6 +80,7 @@ function drawHistograms(canvas, { history, steps, chosen, log, bands, ink, limit
   const width = fullWidth - left - HISTOGRAM_MARGIN.right;
   const height = fullHeight - top - HISTOGRAM_MARGIN.bottom;
   const rows = height - (log ? ZERO_STRIP : 0);
+  if (rows <= 0) return; // A notebook's frame may not have been laid out yet.
   const columns = history.map((each) => each && intervals(each.bins, log));
   const axis = histogramAxis(columns, chosen, log, rows);
   const x = (at) => Math.round(left + (at * width) / columns.length);

@@ -152,6 +152,7 @@ def test_the_run_of_an_mlflow_logger(watch, mlflow, server, loop):
         assert store.points(run, "watch/epoch/train_loss") == store.points(run, "train_loss")
 
 
+@pytest.mark.slow
 def test_alongside_autolog_there_is_one_run():
     body = """
     import lightning.pytorch as pl, mlflow

@@ -1,0 +1,9 @@
+"""Splitting a test's cases between the quick suite and the slow one."""
+
+import pytest
+
+
+def quick_only(cases, *quick):
+    """The cases as parameters. All but `quick`, given by value or by first value, are slow."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=[] if row[0] in quick else pytest.mark.slow) for row in rows]
