@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import os
 import signal
@@ -60,7 +61,9 @@ def signal_at(event_number, handler):
         caller = frame
         while caller is not None and caller.f_code.co_name != "observe":
             caller = caller.f_back
-        if event == "call" and caller is not None and caller.f_code.co_filename.startswith(PACKAGE):
+        # Closing a generator counts as a call, but Python looks for no signal there.
+        called = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if called and caller is not None and caller.f_code.co_filename.startswith(PACKAGE):
             seen[0] += 1
             if seen[0] == event_number:
                 signal.raise_signal(signal.SIGUSR1)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from autograd_watch.errors import Health
-from autograd_watch.signals import ignoring
+from autograd_watch.signals import from_signal_handler
 from autograd_watch.torch_compat import (
     DisableTorchFunction,
     disable_dispatch_modes,
@@ -165,9 +165,12 @@ class _Suspended(NamedTuple):
 
 
 def _capturing() -> bool:
-    with ignoring(RuntimeError):  # After a device-side assert, the record still has to be closed.
+    try:
         return torch.cuda.is_current_stream_capturing()
-    return False
+    except RuntimeError as error:  # After a device-side assert, the record still has to be closed.
+        if from_signal_handler(error):
+            raise
+        return False
 
 
 def _begin(observer: Callable[..., Observation], /, *args: Any, **kw: Any) -> _Suspended | None:

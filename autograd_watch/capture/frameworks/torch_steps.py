@@ -161,8 +161,12 @@ def _only_making_state(frame: FrameType) -> bool:
     """Distributed checkpointing steps a new optimizer on zero gradients, to make its state."""
     if "torch.distributed.checkpoint" not in sys.modules:
         return False
-    callers = islice(traceback.walk_stack(frame), 8)
-    return any(caller.f_code.co_name == MAKE_OPTIMIZER_STATE for caller, _ in callers)
+    caller: FrameType | None = frame
+    for _ in range(8):
+        if caller is None or caller.f_code.co_name == MAKE_OPTIMIZER_STATE:
+            return caller is not None
+        caller = caller.f_back
+    return False
 
 
 def _any_optimizer_built() -> bool:

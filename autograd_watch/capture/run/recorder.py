@@ -70,48 +70,50 @@ class Recorder:
         self.lost_steps = 0
         self.interrupted = False  # A framework has hidden a Ctrl-C since the last step.
         self._locked = locked
-        self._queue: deque[tuple[PlacedStep | records.Epoch, Transfer | None]] = deque()
+        self._in_transit: deque[tuple[PlacedStep | records.Epoch, Transfer]] = deque()
+        self._ready: deque[PlacedStep | records.Epoch] = deque()
         self._faulty: set[str] = set()  # The streams whose last step was.
         self._due = 0.0
         self._timer: threading.Thread | None = None
 
     def submit(self, step: PlacedStep) -> None:
         data, self.interrupted = step.data, False
-        self._queue.append((step, Transfer(data.copies()) if data.is_async else None))
-        quiet = data.grads.verdict is Verdict.FINITE and not (data.snapshots or step.origin)
-        if not quiet or time.monotonic() >= self._due:
+        if data.is_async or self._in_transit or data.grads.verdict is None:
+            self._in_transit.append((step, Transfer(data.copies())))
+            urgent = self._collect()
+        else:
+            self._ready.append(step)
+            urgent = bool(data.snapshots or step.origin) or data.grads.verdict is not Verdict.FINITE
+        if urgent or time.monotonic() >= self._due:
             self.drain()
-        if self._queue and self._timer is None:
+        if (self._ready or self._in_transit) and self._timer is None:
             timer = threading.Thread(target=self._when_idle, name=__name__, daemon=True)
             timer.start()
             self._timer = timer
 
     def submit_epoch(self, epoch: records.Epoch) -> None:
-        self._queue.append((epoch, None))
+        self._in_transit.append((epoch, Transfer([])))
         self.drain()
 
     def drain(self, wait: float = 0.0) -> None:
         """Write whatever has arrived."""
-        while self._queue:
-            item, transfer = self._queue[0]
-            if transfer is not None and not transfer.arrived(wait):
-                break
-            self._queue.popleft()
-            if isinstance(item, records.Epoch):
-                self.sink.write_epoch(item)
-                continue
+        self._collect(wait)
+        while self._ready:
             self.lost_steps += 1  # Until it is written. A signal's handler can raise at any point.
-            self.lost_steps -= bool(self.health.guard("records", self._write, item, transfer))
+            item = self._ready.popleft()
+            self.lost_steps -= bool(self.health.guard("records", self._write, item))
         self.sink.flush()
         self._due = time.monotonic() + _GATHERING
 
     def drain_all(self) -> None:
         self.drain(_LONGEST_WAIT)
-        if self._queue:
+        if self._in_transit:
             message = "the last steps are left out: the device never ran them."
             self.health.warn("device-silent", message)
-            self.lost_steps += sum(transfer is not None for _, transfer in self._queue)
-            self._queue = deque(entry for entry in self._queue if entry[1] is None)
+            epochs = [item for item, _ in self._in_transit if isinstance(item, records.Epoch)]
+            self.lost_steps += len(self._in_transit) - len(epochs)
+            self._in_transit.clear()
+            self._ready += epochs
             self.drain()
 
     def close(self, status: str) -> None:
@@ -120,28 +122,49 @@ class Recorder:
         lost = max(self.lost_steps, "step-hooks" in self.health.failed)
         self.sink.end("KILLED" if self.interrupted and status == "FINISHED" else status, int(lost))
 
-    def _write(self, step: PlacedStep, transfer: Transfer | None) -> bool:
-        grads, stream, origin = step.data.grads, step.description.stream, step.origin
-        if transfer is not None:
+    def _collect(self, wait: float = 0.0) -> bool:
+        """Take what has arrived. Says whether any of it should be written at once."""
+        urgent = False
+        while self._in_transit and self._in_transit[0][1].arrived(wait):
+            item, transfer = self._in_transit[0]
             transfer.deliver()
-            grads.take_delivery()
-        judged_late = grads.verdict is None
-        verdict = grads.verdict or grads.judge()
-        assert verdict is not None
-        if judged_late and verdict is Verdict.FAULT:
-            # Those gradients are gone, so the next are described and the origin is inferred.
-            if not step.data.snapshots and verdict not in step.schedule.verdicts_seen:
-                step.schedule.take_next()
-            if stream not in self._faulty and not math.isfinite(known(grads.loss) or 0.0):
-                origin = records.Origin(stream, step.number, "forward")
-        (self._faulty.add if verdict is Verdict.FAULT else self._faulty.discard)(stream)
-        step.schedule.verdicts_seen.add(verdict)
-        for caveat in grads.caveats:
+            if isinstance(item, PlacedStep):
+                item = self.health.guard("records", self._judge, item) or item
+                urgent |= bool(item.data.snapshots) or item.data.grads.verdict is not Verdict.FINITE
+            self._in_transit.popleft()
+            self._ready.append(item)
+        return urgent
+
+    def _judge(self, step: PlacedStep) -> PlacedStep:
+        """Its gradients are gone, so a fault's origin is inferred and the next are described."""
+        grads, stream = step.data.grads, step.description.stream
+        grads.take_delivery()
+        if grads.verdict is not None:
+            return step
+        if grads.judge() is not Verdict.FAULT:
+            self._faulty.discard(stream)
+            return step
+        if not step.data.snapshots and Verdict.FAULT not in step.schedule.verdicts_seen:
+            step.schedule.take_next()
+        first = stream not in self._faulty
+        self._faulty.add(stream)
+        if first and step.origin is None and not math.isfinite(known(grads.loss) or 0.0):
+            return step._replace(origin=records.Origin(stream, step.number, "forward"))
+        return step
+
+    def _write(self, step: PlacedStep | records.Epoch) -> bool:
+        if isinstance(step, records.Epoch):
+            self.sink.write_epoch(step)
+            return True
+        step.schedule.verdicts_seen.add(step.data.grads.verdict)
+        for caveat in step.data.grads.caveats:
             self.health.warn(caveat, CAVEATS[caveat])
         about = step.description, step.number, step.time, step.positions
         found = to_records.of_step(*about, step.data, step.clues)
         step.clues.clear()
-        self.sink.write(step.description, [origin, *found] if origin else found, step.clock)
+        self.sink.write(
+            step.description, [step.origin, *found] if step.origin else found, step.clock
+        )
         return True
 
     def _when_idle(self) -> None:
@@ -154,7 +177,7 @@ class Recorder:
     def _drain_if_left(self) -> bool:
         if time.monotonic() < self._due:
             return True
-        if not self._queue:
+        if not (self._ready or self._in_transit):
             self._timer = None
             return False
         self.health.guard("records", self.drain)

@@ -100,7 +100,7 @@ class RunRouter:
 
     def owner_has_changed(self, loop: TrainingLoop) -> bool:
         """Whether the user has begun or ended a run since the last step."""
-        run, owner = self.latest and self.run_of.get(self.latest.recorder), _owner(loop)
+        run, owner = self.run_of.get(self.latest.recorder) if self.latest else None, _owner(loop)
         return run is not None and run.owner != (owner and owner.run_id)
 
     def snapshot_near(self, loop: TrainingLoop, newest_optimizer: int) -> bool:

@@ -23,7 +23,7 @@ class Schedule:
 
     def __init__(self, every: int | None) -> None:
         self.due_from = 0  # A scheduled step that was never taken is made up for.
-        self.verdicts_seen = {Verdict.FINITE}
+        self.verdicts_seen: set[Verdict | None] = {Verdict.FINITE}
         self._every = every
 
     def taken(self, step: int) -> None:

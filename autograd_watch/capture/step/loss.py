@@ -31,9 +31,10 @@ def value_of(roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Number 
     """The scalar being differentiated, if it is one."""
     if len(roots) == 1 and not seeds:
         (root,) = roots
-        usual = type(root) is Tensor and root.is_cpu and not root.dim() and root.is_floating_point()
-        if usual and "cpu" not in transit.UNSYNCED:
-            return root.tolist()  # type: ignore[return-value]
+        if type(root) is Tensor and not root.dim() and root.is_floating_point():
+            if root.is_cpu and "cpu" not in transit.UNSYNCED:
+                return root.item()
+            return copy_of(root) if readable(root) else None
     total = None
     for root, seed in zip(roots, seeds or [None] * len(roots), strict=False):
         held = layouts.local(root) if layouts.shard_of(root) == UNSHARDED else None

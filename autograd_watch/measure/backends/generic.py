@@ -59,7 +59,7 @@ def describe(tensor: Tensor, loss_scale: float) -> TensorStats:
         implicit -= block.numel()
         x = tensors.as_float64(block)
         if loss_scale != 1.0:
-            x.div_(loss_scale)
+            x.div_(x.new_full((), loss_scale))  # CUDA would multiply by a number's reciprocal.
         low, high = _ends(x)
         if not (math.isfinite(low) and math.isfinite(high)):
             nans += int(x.isnan().sum())

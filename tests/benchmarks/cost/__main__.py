@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from unittest import mock
@@ -40,7 +41,13 @@ The page faults that follow can cost more than a snapshot, and make one seem fre
 """
 
 EVERY_STEP = ("bare", "bare again", "one read", "ours", "Lightning")
-HISTOGRAMS = ("bare", "snapshot", "snapshot, fast", "wandb", "TensorBoard")
+HISTOGRAMS = (
+    "bare",
+    "snapshot",
+    "snapshot, fast",
+    *["wandb"] * bool(find_spec("wandb")),
+    "TensorBoard",
+)
 
 
 @contextlib.contextmanager

@@ -19,7 +19,9 @@ WARM_UP = -3
 def ours(every, compiled=False):
     def attach(model):
         kernels = "fused" if compiled else "torch"
-        autograd_watch.init(every=every, console="quiet", offline=every == 1, kernels=kernels)
+        autograd_watch.init(
+            every=every, console="quiet", offline=every == 1 or None, kernels=kernels
+        )
 
     return attach
 
