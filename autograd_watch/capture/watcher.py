@@ -200,7 +200,7 @@ class Watcher:
         for tracker, versions in reached.items():
             # A retained graph holds all of its saved tensors.
             kept = [] if backward.retained else grad_fns
-            tracker.on_backward(loss, versions, kept, loop, shared=len(reached) > 1)
+            tracker.on_backward(loss, versions, kept, shared=len(reached) > 1)
             self.compiled.backward_seen = True
             if self._compiling:
                 self.compiled.after_backward(tracker, loop)
@@ -237,6 +237,8 @@ class Watcher:
             self.thread.manual.on_unscale()
 
     def on_clip(self, clip: Clip) -> None:
+        if self.guards.clipping:
+            clip = clip._replace(by_guard=True)
         for tracker in self.trackers.in_this_thread():
             tracker.on_clip(clip, self.thread.loop)
         if self.thread.manual is not None:

@@ -66,6 +66,10 @@ def test_wherever_it_is_clipped_and_unscaled(watch, unscaling, clipped):
             optimizer.step()
         copy_back(model, masters)
     recording = watch.recording()
+    if unscaling == "by hand" and "copies" in clipped:  # Before or after that: we cannot tell.
+        assert recording.steps().grad_norm.isna().all()
+        assert (recording.findings, list(recording.notices)) == ([], ["scale-unknown"])
+        return
     truth.check(recording)
     assert recording.steps().grad_norm_clipped.tolist() == close(applied)
     assert (recording.findings, recording.notices) == ([], {})
@@ -160,3 +164,68 @@ def test_a_twin_of_the_same_type_is_no_master(watch):
         loss_of(model, step).backward()
         optimizer.step()
     assert watch.recording().steps().loss.isna().all()
+
+
+@pytest.mark.parametrize("moved_by", ["the loop", "a hook"])
+def test_copies_that_are_divided_as_they_are_made_under_a_scaler(watch, moved_by):
+    model = Net().bfloat16()
+    masters, scaler = copies(model), torch.amp.GradScaler("cpu", SCALE)
+    optimizer, truth = torch.optim.SGD(masters.values(), lr=0.1), Truth(masters)
+
+    def move(weight, name):
+        masters[name].grad, weight.grad = weight.grad.float() / 4, None
+
+    for name, weight in model.named_parameters() if moved_by == "a hook" else ():
+        weight.register_post_accumulate_grad_hook(lambda weight, name=name: move(weight, name))
+    for step in range(4):
+        scaler.scale(loss := loss_of(model, step)).backward()
+        for name, weight in model.named_parameters() if moved_by == "the loop" else ():
+            move(weight, name)
+        truth.see(loss, scale=SCALE)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        copy_back(model, masters)
+    truth.check(watch.recording())
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+def test_an_optimizer_that_makes_the_copies_inside_its_step(watch, clipped):
+    class Copying(torch.optim.SGD):
+        def step(self):
+            for name, weight in model.named_parameters():
+                masters[name].grad = weight.grad.float()
+            super().step()
+            copy_back(model, masters)
+
+    model = Net().bfloat16()
+    masters = copies(model)
+    optimizer, truth, applied = Copying(masters.values(), lr=0.1), Truth(masters), []
+    for step in range(4):
+        model.zero_grad()
+        (loss := loss_of(model, step)).backward()
+        truth.see(loss, gradients={name: p.grad for name, p in model.named_parameters()})
+        if clipped:
+            clip_grad_norm_(model.parameters(), LIMIT)
+        applied.append(total(model.parameters()) if clipped else math.nan)
+        optimizer.step()
+    truth.check(recording := watch.recording())
+    assert recording.steps().grad_norm_clipped.tolist() == close(applied)
+
+
+def test_a_group_that_is_added_later_is_paired_too(watch):
+    model = Net().bfloat16()
+    masters = copies(model)
+    optimizer = torch.optim.SGD(list(masters.values())[2:], lr=0.1)
+    for step in range(4):
+        if step == 2:
+            optimizer.add_param_group({"params": list(masters.values())[:2]})
+        model.zero_grad()
+        loss_of(model, step).backward()
+        for name, weight in model.named_parameters():
+            masters[name].grad = weight.grad.float()
+        optimizer.step()
+        copy_back(model, masters)
+    recording = watch.recording()
+    assert sorted(recording.streams().names[0]) == sorted(masters)
+    assert recording.steps().loss.notna().all()

@@ -173,3 +173,49 @@ def test_assigned_gradients_that_the_script_skips_do_not_stand_for_the_next(watc
             expected.append(total.item())
             optimizer.step()
     assert watch.recording().steps().grad_norm.tolist() == close(expected)
+
+
+@pytest.mark.parametrize("guard", [{}, {"clip_norm": 0.01}], ids=str)
+def test_two_optimizers_of_the_same_parameters_after_one_clip(watch, guard):
+    watch.options(**guard)
+    model = Net()
+    optimizers = [sgd(model, lr=0.01), sgd(model, lr=0.01)]
+    for step in range(10):
+        model.zero_grad()
+        loss_of(model, step).backward()
+        if not guard:
+            by_norm(model)
+        for optimizer in optimizers:
+            optimizer.step()
+    recording = watch.recording()
+    assert (recording.steps().step.tolist(), recording.findings) == (list(range(20)), [])
+
+
+@pytest.mark.parametrize("extra", ["a skipped step", "a look at the norm after the step"])
+def test_gradients_that_are_copied_in_place_are_measured_afresh(watch, extra):
+    model = Net()
+    optimizer, expected = sgd(model), []
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    for step in range(6):
+        found = torch.autograd.grad(loss_of(model, step), list(model.parameters()))
+        for p, gradient in zip(model.parameters(), found, strict=True):
+            p.grad.copy_(gradient)
+        if extra == "a skipped step":
+            by_norm(model)
+        if step % 2 or extra != "a skipped step":
+            expected.append(math.hypot(*(norm(dense(gradient)) for gradient in found)))
+            optimizer.step()
+            clip_grad_norm_(model.parameters(), math.inf)
+    assert watch.recording().steps().grad_norm.tolist() == close(expected)
+
+
+def test_a_group_that_is_added_after_clipping_leaves_no_partial_norm(watch):
+    model = Net()
+    optimizer = sgd(model.fc1)
+    loss_of(model).backward()
+    by_norm(model)
+    optimizer.add_param_group({"params": model.fc2.parameters()})
+    optimizer.step()
+    (row,) = watch.recording().steps().itertuples()
+    assert (math.isnan(row.grad_norm), row.caveat) == (True, "gradients-edited")

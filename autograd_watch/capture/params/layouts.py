@@ -31,6 +31,8 @@ class Grads(NamedTuple):
 class Layout:
     """Parameters that hold their own gradients: plain tensors, DTensors and FSDP1's."""
 
+    needs_scaling = False  # Its loss is sure to be scaled: by hand, if not by a `GradScaler`.
+
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._holders = WeakTensors(parameters)  # Whose `.grad` backward fills.
         self._slots = WeakTensors(flat_param.unflattened(parameters))

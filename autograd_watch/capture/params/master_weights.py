@@ -8,8 +8,9 @@ from torch import Tensor
 
 from autograd_watch.capture.core.tensor_ref import WeakTensors
 from autograd_watch.capture.params import names
-from autograd_watch.capture.params.layouts import Layout
+from autograd_watch.capture.params.layouts import Grads, Layout
 from autograd_watch.capture.params.readable import has_values, readable, sharded
+from autograd_watch.measure.tensors import stored
 
 _COMPARED = 64  # Values of each tensor.
 
@@ -24,7 +25,21 @@ class MasterWeights(Layout):
         self.model = Layout(originals)
         self.tensors, self.is_direct = self.model.tensors, False
         self._holders = WeakTensors([*masters, *originals])
-        self.is_float16 = any(tensor.dtype == torch.float16 for tensor in originals)
+        self.needs_scaling = any(tensor.dtype == torch.float16 for tensor in originals)
+        self._copied_late: bool | None = None
+
+    def copied_late(self) -> bool:
+        """Whether the optimizer makes the copies inside its step. Its first gradients show that."""
+        if self._copied_late is None:
+            sides = (super().grads().by_slot, self.model.grads().by_slot)
+            copies, originals = (any(stored(g).any() for g in side.values()) for side in sides)
+            self._copied_late = not copies if copies or originals else None
+        return bool(self._copied_late)
+
+    def grads(self, frozen: bool = False) -> Grads:
+        if not self._copied_late:
+            return super().grads(frozen)
+        return Grads({}, [], True) if self.needs_scaling else self.model.grads()
 
     def parameters(self) -> list[Tensor]:
         return self._slots.alive()
@@ -35,14 +50,16 @@ class MasterWeights(Layout):
         return self.model if of_masters.isdisjoint(map(id, grads)) else self
 
 
-def pair(masters: Sequence[Tensor], leaves: Sequence[Tensor]) -> MasterWeights | None:
+def pair(
+    masters: Sequence[Tensor], leaves: Sequence[Tensor], *, again: bool
+) -> MasterWeights | None:
     """If these are copies of the parameters of the model that has `leaves`. None when unsure."""
     if not leaves or not all(readable(master) and not sharded(master) for master in masters):
         return None
     # This quick look comes before the search for the model.
     unreached = set(map(id, masters)) - set(map(id, leaves))
     largest = max((m for m in masters if id(m) in unreached), key=Tensor.numel, default=None)
-    if largest is None or not any(_is_copy(largest, leaf) for leaf in leaves):
+    if largest is None or not (again or any(_is_copy(largest, leaf) for leaf in leaves)):
         return None
     models = [root for _, root in names.name(leaves).roots]
     candidates = [p for model in models for p in model.parameters() if has_values(p)] or leaves

@@ -18,6 +18,7 @@ from autograd_watch.capture.run.schedule import Schedule
 from autograd_watch.errors import Health
 from autograd_watch.measure.pending import known
 from autograd_watch.measure.transit import Transfer
+from autograd_watch.signals import ignoring
 
 _GATHERING, _IDLE = 0.25, 0.25  # Seconds.
 _LONGEST_WAIT = 10.0  # For a device at the end. It may have hung or crashed.
@@ -88,8 +89,9 @@ class Recorder:
             self.drain()
         if (self._ready or self._in_transit) and self._timer is None:
             timer = threading.Thread(target=self._when_idle, name=__name__, daemon=True)
-            timer.start()
-            self._timer = timer
+            with ignoring(RuntimeError):  # Python is exiting, and `close` comes next.
+                timer.start()
+                self._timer = timer
 
     def submit_epoch(self, epoch: records.Epoch) -> None:
         self._in_transit.append((epoch, Transfer([])))

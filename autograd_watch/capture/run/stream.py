@@ -45,6 +45,7 @@ class Place:
     stream: "Stream"
     number: int
     snapshot_due: bool
+    after: int | None = None  # The stream's last step. A later one makes this out of date.
     positions: Sequence[int] = ()  # By slot, once the router has fixed the place.
 
 
@@ -117,7 +118,7 @@ class Stream:
         # Within one loop a number comes twice when an optimizer steps twice in a batch.
         elif last is not None and (number < last or (number == last and not self.within(loop))):
             return None
-        return Place(self, number, number >= self.schedule.due_from)
+        return Place(self, number, number >= self.schedule.due_from, last)
 
     def within(self, loop: TrainingLoop) -> bool:
         return self.loop() is loop

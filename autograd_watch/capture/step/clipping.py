@@ -26,6 +26,7 @@ class Clip(NamedTuple):
     limit: float
     total_norm: object = None  # Torch's own, if it is about to scale them by it.
     only: Tensor | None = None  # The parameter, where it was given just one.
+    by_guard: bool = False
 
 
 @dataclass(slots=True)
@@ -37,7 +38,8 @@ class ClipLog:
     versions: GradVersions
     slots: dict[int, int] = field(default_factory=dict)  # By the id of each that was read.
     # One of them, if they were assigned. No backward pass will then tell us of the next ones.
-    assigned: TensorRef | None = None
+    witness: TensorRef | None = None
+    of_model: bool = False  # They were the model's, and the optimizer has master weights.
     clipped: bool = False
     exact: bool = True  # Whether the factors so far give the norms.
     _edits: dict[int, int] = field(default_factory=dict)  # Views of one tensor share a version.
@@ -45,7 +47,7 @@ class ClipLog:
     def add(self, clip: Clip) -> None:
         """Its work depends on the gradients that are clipped, and not on how many we have."""
         slots, total_norm, direct = [], clip.total_norm, self.params.layout.is_direct
-        own = not direct
+        own = False
         for grad in clip.grads:
             if id(grad) in self.versions:
                 own, whole = True, base(grad)
@@ -64,12 +66,21 @@ class ClipLog:
                 Scaling(slots, clip.limit, self.params.backend.fetch(total_norm))
             )
 
+    def is_stale(self) -> bool:
+        """Whether the script has assigned or copied in other gradients since the last clip."""
+        grad = self.witness() if self.witness else None
+        if grad is None or grad.is_inference():
+            return grad is None and self.witness is not None
+        whole = base(grad)
+        edits = self._edits.get(id(grad) if whole is None else whole.data_ptr(), 0)
+        return version(grad) - edits != self.versions[id(grad)]
+
     def finish(self, loss_scale: Number) -> bool:
         """Read the gradients again, unless their versions show the factors and nothing else.
 
         False if the script has thrown them away, or assigned others.
         """
-        if self.assigned and id(self.assigned()) not in self.params.layout.grad_versions():
+        if self.witness and id(self.witness()) not in self.params.layout.grad_versions():
             return False
         if not self.clipped:
             return True

@@ -32,6 +32,7 @@ class Guards:
         self._clips = options.clip_norm is not None or options.clip_value is not None
         self.may_stop = options.on_nonfinite != "warn"
         self.on = self._clips or self.may_stop
+        self.clipping = False  # So that our own clipping is not taken for the script's.
 
     def unavailable(self, case: str, health: Health) -> None:
         if self.on:
@@ -83,7 +84,11 @@ class Guards:
         if self._clips and not dropped:
             parameters = _in_model_order(layouts.with_grads(layout.parameters()), loop)
             _unscale(optimizer, parameters)
-            tracker.clip_for_guard(partial(_clip, parameters, self._options), data)
+            try:
+                self.clipping = True
+                tracker.clip_for_guard(partial(_clip, parameters, self._options), data)
+            finally:
+                self.clipping = False
         return True
 
 

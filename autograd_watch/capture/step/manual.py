@@ -68,7 +68,7 @@ class ManualUpdates:
         ):
             tracker.discard()
             return
-        tracker.on_backward(loss, layout.grad_versions(), grad_fns, loop)
+        tracker.on_backward(loss, layout.grad_versions(), grad_fns)
         depth: Depth = "snapshot" if training or tries <= _FULL_TRIES else "norms"
         self._step = tracker.expect_step(loop, depth, certain=training)
         tracker.grad_fns = []

@@ -31,6 +31,8 @@ from autograd_watch.errors import OUT_OF_MEMORY, Health
 Depth = Literal["nothing", "norms", "snapshot"]
 """The most that is read for a step that may never come."""
 
+_FULL_TRIES = 8
+
 
 class Context(NamedTuple):
     """What all trackers share."""
@@ -78,6 +80,7 @@ class OptimizerTracker:
         self._probes = Probes(source.params, owned)
         self._stale_grads, self._loss_graph = StaleGradProbe(), LossGraphProbe()
         self._usual_passes = 1
+        self._clips_seen = 0  # Of those that came first after a backward pass.
         self._versions: GradVersions = {}  # As the last pass left them.
         self._check_values = False
         self._keeps_grads = True  # Whether the last step's were still there at the next backward.
@@ -122,14 +125,12 @@ class OptimizerTracker:
         loss: Loss,
         versions: GradVersions,
         grad_fns: list[graph.Node],
-        loop: TrainingLoop,
         *,
         shared: bool = False,
     ) -> None:
         """A pass has changed these gradients. If `shared`, it reached another optimizer too."""
         params, losses = self.source.params, self.losses
-        masters = params.layout if isinstance(params.layout, MasterWeights) else None
-        if masters and masters.is_float16 and loss.scale is None:  # So it was scaled by hand.
+        if params.layout.needs_scaling and loss.scale is None:  # So it was scaled by hand.
             loss = loss._replace(value=None)
         losses.add(loss)
         # A spent graph can still hold memory, so it is not kept over the next forward pass. And its
@@ -145,36 +146,27 @@ class OptimizerTracker:
             self._check_values = (last and not shared) or not self._all_zero(params.layout)
         self._versions, self._unscaled = versions, False
         self._measured = self._foreseen = None
-        # The script may unscale the masters' copies by hand, where we would not see it.
-        if masters and loss.scale is not None and losses.total is not None and not loop.is_tuning:
-            self.health.guard("steps", self._measure_early, masters.model, versions, loop)
 
     def on_unscale(self) -> None:
         self._unscaled = True
 
     def on_clip(self, clip: Clip, loop: TrainingLoop) -> None:
-        log = self._measured
-        if log is None or (log.assigned and log.assigned() is None):
-            one_by_one = clip.only is not None and self.losses.passes
-            if one_by_one and id(clip.only) not in self.source.params.ids:
+        log, passes = self._measured, self.losses.passes
+        if log is None or (not passes and log.is_stale()):
+            params = self.source.params if passes else self.source.refresh()
+            if clip.only is not None and id(clip.only) not in params.ids:  # One by one.
                 return
-            layout = self.source.refresh().layout
-            versions = layout.grad_versions()
+            versions = params.layout.grad_versions()
             if loop.is_tuning or versions.keys().isdisjoint(map(id, clip.grads)):
                 return
-            side = layout.side_of(clip.grads) if isinstance(layout, MasterWeights) else None
-            if self.losses.scale is not None and not self._unscaled and side is None:
-                self._clipping = "scaled"
-            elif not self.losses.passes and clip.limit < MEASURING_ONLY:
-                self._clipping = "idle"  # Unless a step comes next, and uses these gradients.
+            if not passes and clip.limit >= MEASURING_ONLY:  # As likely as not, after the step.
+                self._measured = None
+                return
             if "steps" in self.health.failed:
                 self._try_another_run(loop)
-            self.health.guard("steps", self._measure_early, side or layout, versions, loop)
-            if self._measured is not None and not self.losses.passes:
-                own = (grad for grad in clip.grads if id(grad) in versions)
-                self._measured.assigned = TensorRef(next(own))
-        if self._measured is not None:
-            self._measured.add(clip)
+            self._measured = log = ClipLog(GradData(), params, versions)
+            self.health.guard("steps", self._measure_before_clip, log, clip, loop)
+        log.add(clip)
 
     def on_idle_clip(self) -> None:
         """Clipping was called when there were no gradients."""
@@ -192,9 +184,8 @@ class OptimizerTracker:
             return
         if "steps" in self.health.failed:
             self._try_another_run(loop)
-        log = self._measured
-        params = self.source.params if log else self.source.refresh()
-        if log is not None and log.params is not params:  # It gained a group after clipping.
+        params = self.source.refresh()
+        if self._measured and self._measured.params is not params:  # It has gained a group since.
             self.on_caveat("gradients-edited")
         self.step = OpenStep(StepData(GradData()), params, loop, scaler)
         self.health.guard("steps", self._open, self.step, read)
@@ -248,7 +239,9 @@ class OptimizerTracker:
             step.samples = measuring.read_weights(step.data, step.params, self.health)
 
     def _locate(self, step: OpenStep) -> None:
-        place = self._foreseen or self._router.find(self.source, self.stream, step.loop)
+        place = self._foreseen
+        if place is None or place.stream.last_step != place.after:
+            place = self._router.find(self.source, self.stream, step.loop)
         step.place = self._router.enter(self.source, place, step.loop, self.health)
         self.stream, self.health = step.place.stream, step.place.stream.recorder.health
         self._foreseen = None
@@ -264,16 +257,17 @@ class OptimizerTracker:
             self._read_weights(step)
 
     def _read(self, step: OpenStep) -> None:
-        log, layout, losses = self._measured, step.params.layout, self.losses
-        scaled = losses.scale is not None and not self._unscaled
-        loss_scale = losses.scale if scaled and losses.scale is not None else 1.0
-        if log is not None and isinstance(layout, MasterWeights) and losses.total is not None:
-            scaled, loss_scale = False, 1.0 if step.scaler.grad_scale is None else loss_scale
+        log, self._measured = self._measured, None
+        layout, (found_inf, grad_scale) = step.params.layout, step.scaler
+        if isinstance(layout, MasterWeights) and grad_scale is None and not layout.copied_late():
+            # The optimizer uses the masters' as they are, so the script has unscaled them somehow.
+            self._unscaled |= log is None or log.of_model
+        scale = None if self._unscaled else self.losses.scale
         if "gradients-edited" in self._caveats:
             step.data.grads = self.loss_alone("gradients-edited")
-        elif scaled and step.scaler.found_inf is None:
+        elif scale is not None and found_inf is None:
             step.data.grads = self.loss_alone("scale-unknown")
-        elif log is not None and log.finish(loss_scale):
+        elif log is not None and log.finish(1.0 if scale is None else scale):
             step.data.grads = log.data
             self._clipping = None if self._clipping == "idle" else self._clipping
         else:
@@ -303,18 +297,26 @@ class OptimizerTracker:
         if self._activations and "weight" in step.data.snapshots:
             step.outputs = self._activations.outputs()
 
-    def _measure_early(self, side: Layout, versions: GradVersions, loop: TrainingLoop) -> None:
-        """Before something changes the gradients. If this fails, they are not read afterwards."""
-        params = self.source.params
-        layout = params.layout
-        log = self._measured = ClipLog(GradData(), params, versions)
+    def _measure_before_clip(self, log: ClipLog, clip: Clip, loop: TrainingLoop) -> None:
+        """If this fails, the gradients are not read afterwards either."""
+        layout, passes = log.params.layout, self.losses.passes
+        side = layout.side_of(clip.grads) if isinstance(layout, MasterWeights) else layout
+        log.of_model = side is not layout
+        if not passes:
+            log.witness = TensorRef(next(g for g in clip.grads if id(g) in log.versions))
+        scaled = self.losses.scale is not None and not self._unscaled and not log.of_model
+        if not clip.by_guard and (scaled or not passes):
+            # It is not idle if a step comes next, and uses these gradients.
+            self._clipping = "scaled" if scaled else "idle"
         self._foreseen = self._router.find(self.source, self.stream, loop)
-        by_hand = isinstance(layout, MasterWeights) and layout.is_float16 and side is not layout
-        if by_hand and self.losses.scale is None:
+        self._clips_seen += 1
+        never_steps = self.stream is None and self._clips_seen > _FULL_TRIES
+        if log.of_model and layout.needs_scaling and self.losses.scale is None:
             log.data = self.loss_alone("scale-unknown")
-        else:
-            grads = self._measure(log.data, side, self._foreseen, loop)
-            log.slots = dict(zip(map(id, grads.values()), grads, strict=True))
+            return
+        depth: Depth = "norms" if never_steps else "snapshot"
+        grads = self._measure(log.data, side, self._foreseen, loop, depth)
+        log.slots = dict(zip(map(id, grads.values()), grads, strict=True))
 
     def _measure(
         self,
@@ -328,7 +330,7 @@ class OptimizerTracker:
         params, losses, health = self.source.params, self.losses, self.health
         backend, total, scale = params.backend, losses.total, losses.scale
         data.loss = backend.fetch(total) if isinstance(total, Tensor) else total
-        data.loss_scale = measuring.fetch(scale, backend) if isinstance(scale, Tensor) else scale
+        data.loss_scale = None if scale is None else measuring.fetch(scale, backend)
         data.loss_was_half = losses.any_half
         data.is_snapshot = depth == "snapshot" and (place is None or place.snapshot_due)
         grads = layout.grads()

@@ -29,7 +29,7 @@ from tests.support.processes import TRAINING, eventually, new_folder, script, st
 from tests.support.servers import Store, free_port
 
 ROUNDS = {
-    "cpu": {"mlp": (60, 40), "transformer": (240, 1), "resnet_18": (120, 1), "large": (8, 1)},
+    "cpu": {"mlp": (60, 40), "transformer": (160, 1), "resnet_18": (80, 1), "large": (8, 1)},
     "cuda": dict.fromkeys(["mlp", "transformer", "resnet_18", "large"], (24, 20))
     | {"busy": (8, 4)},
 }
