@@ -52,10 +52,16 @@ local_tensor: Callable[[Tensor], Any] = attrgetter("_local_tensor")  # Of a DTen
 
 graph_task_id = _bind("_C._current_graph_task_id")  # -1 outside a backward pass.
 sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
-output_metadata = attrgetter("_input_metadata")  # A node's inputs are its operation's outputs.
 SAVED, RAW_SAVED = "_saved_", "_raw_saved_"  # Prefixes of what a node has kept for backward.
 SHOWS_SAVED_TENSORS = hasattr(_bind("_C._autograd.SavedTensor"), "data")
 """Older torch can only unpack a saved tensor, which would run a checkpointed forward again."""
+
+
+def output_shape(node: Any, output: int) -> list[int]:
+    """Of an operation's output, which its node knows even after backward. Empty on older torch."""
+    outputs = getattr(node, "_input_metadata", None)
+    return list(outputs[output].shape) if outputs else []
+
 
 # Modules. Their dicts are read through `vars`, because the heap also holds half-built ones.
 

@@ -1,5 +1,6 @@
 """Layers that a healthy model carries without using them, told by structure and not by name."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,18 +39,23 @@ class SpareLayers:
     def among(self, silent: Sequence[int], live: Sequence[int]) -> set[int]:
         """Both are positions: of the matrices with no gradient, and of the tensors with one."""
         name = self._history.name
-        siblings: dict[str, list[str]] = defaultdict(list)
-        for at in live:
-            for pattern in _patterns(name(at)):
-                siblings[pattern].append(name(at))
+        # For each list of modules, where each member that is in use begins. None if unknown.
+        lists: dict[str, dict[str, int | None]] = defaultdict(dict)
+        for at in sorted(live, key=lambda at: self._depths.get(name(at), math.inf)):
+            for holder, number in _memberships(name(at)):
+                lists[holder].setdefault(number, self._depths.get(name(at)))
         spare = self._templates(set(silent), set(live))
         for at in silent:
-            families = [siblings[pattern] for pattern in _patterns(name(at)) if siblings[pattern]]
-            depths = [[self._depths[n] for n in family if n in self._depths] for family in families]
-            if not self._depths or not all(depths):
+            # A member that is partly in use is no idle alternative.
+            others = [
+                list(lists[holder].values())
+                for holder, number in _memberships(name(at))
+                if lists[holder] and number not in lists[holder]
+            ]
+            if not self._depths or any(set(depths) == {None} for depths in others):
                 excused = bool(_USUAL_NAMES.search(name(at)))
             else:
-                excused = bool(depths) and _are_alternatives(depths, first=at < live[0])
+                excused = any(_side_by_side(depths, first=at < live[0]) for depths in others)
             if excused:
                 spare.add(at)
         return spare
@@ -79,13 +85,12 @@ class SpareLayers:
         }
 
 
-def _patterns(name: str) -> list[str]:
-    """The name with each of its numbers in turn left open."""
-    return [f"{name[: at.start()]}*{name[at.end() :]}" for at in _NUMBER.finditer(name)]
+def _memberships(name: str) -> list[tuple[str, str]]:
+    """For `blocks.2.experts.5.weight`: ("blocks.", "2") and ("blocks.2.experts.", "5")."""
+    return [(name[: number.start()], number[0]) for number in _NUMBER.finditer(name)]
 
 
-def _are_alternatives(families: Sequence[Sequence[int]], *, first: bool) -> bool:
-    """From the depths of a layer's live siblings. With only one sibling, its place decides."""
-    if any(len(depths) > 1 for depths in families):
-        return any(len(depths) > len(set(depths)) for depths in families)
-    return not first
+def _side_by_side(depths: Sequence[int | None], *, first: bool) -> bool:
+    """From where a layer's live siblings begin. With only one of those, its place decides."""
+    known = [depth for depth in depths if depth is not None]
+    return len(known) > len(set(known)) if len(known) > 1 else not first

@@ -44,6 +44,7 @@ def test_only_another_loss_that_steps_often_of_late_excuses_a_plateau(watch, oth
     ids=["flat", "classes second", "by hand"],
 )
 @pytest.mark.parametrize("last", ["tied", "followed by another matrix"])
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its graphs do not show shapes")
 def test_the_number_of_classes_comes_from_the_loss(watch, loss, last):
     model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 16), nn.Linear(16, 50, bias=False))
     nn.init.normal_(model[0].weight, std=0.02)
@@ -127,3 +128,18 @@ def test_a_template_that_was_copied_is_a_note(watch, name, initialised_again):
         nn.init.normal_(weight, std=0.3)
     train(lambda x: encoder(x[None])[0], sgd(model, lr=0.01), 60)
     assert [severity for severity, _ in found(watch, "no-gradient")] == ["info"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_branch_that_is_cut_off_in_one_of_two_blocks(watch, name):
+    blocks = [nn.ModuleDict({name: nn.Linear(6, 6), "out": nn.Linear(6, 6)}) for _ in range(2)]
+    model = nn.ModuleList([*blocks, nn.Linear(6, 3)])
+
+    def forward(x):
+        for at, block in enumerate(blocks):
+            inner = block[name](x).tanh()
+            x = x + block["out"](inner.detach() if at else inner)
+        return model[-1](x)
+
+    train(forward, sgd(model, lr=0.01), 60)
+    assert found(watch, "no-gradient") == [("warning", [f"1.{name}"])]

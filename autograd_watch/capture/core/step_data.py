@@ -97,8 +97,10 @@ class GradData:
         if math.isfinite(loss) and not math.isnan(sum(norms)):
             self.verdict = Verdict.FINITE
             return self.verdict
-        if forward is not None and not (math.isfinite(loss) and forward.may_be_a_mask):
-            overflow = forward.phase == SCALING
+        if forward is not None and forward.phase == SCALING:
+            overflow = True
+        elif forward and forward.elements and not (math.isfinite(loss) and forward.may_be_a_mask):
+            overflow = False
         else:
             plausible = math.isfinite(loss) or (math.isinf(loss) and self.loss_was_half)
             overflow = scale > 1 and plausible

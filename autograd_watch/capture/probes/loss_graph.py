@@ -45,12 +45,12 @@ def clues(grad_fns: Sequence[graph.Node]) -> Iterator[tuple[str, dict[str, Any]]
         if operation.startswith("binary_cross_entropy"):
             yield "cross-entropy", {"classes": 2}
         elif operation == "log_softmax":
-            yield "cross-entropy", {"classes": _shape(node)[_signed(saved.number(node, "dim"))]}
+            yield "cross-entropy", _classes(node, 0, saved.number(node, "dim"))
             if _given(node) == "softmax":
                 yield "softmax-twice", {}
         elif operation.startswith("nll_loss"):
             parent, output = node.next_functions[0]
-            yield "cross-entropy", {"classes": _shape(parent, output)[:2][-1]}
+            yield "cross-entropy", _classes(parent, output, 1)
             if _given(node) in _LAYERS:
                 yield "no-logarithm", {}
 
@@ -73,14 +73,10 @@ def depths(grad_fns: Sequence[graph.Node], tensors: Sequence[Tensor | None]) -> 
     return found
 
 
-def _shape(node: graph.Node, output: int = 0) -> list[int]:
-    """Of an operation's output. The node still knows it after backward."""
-    return list(torch_compat.output_metadata(node)[output].shape) or [1]
-
-
-def _signed(axis: int) -> int:
-    """Torch gives a saved -1 as an unsigned number."""
-    return axis - 2**64 if axis >= 2**63 else axis
+def _classes(node: graph.Node, output: int, axis: int) -> dict[str, int]:
+    shape = torch_compat.output_shape(node, output)
+    axis = axis - 2**64 if axis >= 2**63 else axis  # Torch gives a saved -1 as an unsigned number.
+    return {"classes": shape[axis]} if len(shape) > 1 else {}
 
 
 def _given(node: graph.Node) -> str:
