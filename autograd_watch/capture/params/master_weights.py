@@ -64,7 +64,7 @@ def pair(
     models = [root for _, root in names.name(leaves).roots]
     candidates = [p for model in models for p in model.parameters() if has_values(p)] or leaves
     free = dict(enumerate(candidates))
-    originals, certain = [], []
+    originals, certain, ties = [], [], False
     for master in masters:
         matches = [at for at, each in free.items() if each is master]
         matches = matches or [at for at, each in free.items() if _is_copy(master, each)]
@@ -73,11 +73,10 @@ def pair(
         originals.append(free.pop(matches[0]))
         if master.dim() > 1 and len(matches) == 1:
             certain.append(matches[0])
-        elif len(matches) > 1:
-            certain.append(-1)
+        ties |= len(matches) > 1
     # Biases that all begin as zeros can only be paired by their order, if the matrices keep theirs.
-    in_order = all(a < b for a, b in pairwise(at for at in certain if at >= 0))
-    return MasterWeights(masters, originals) if in_order or -1 not in certain else None
+    in_order = all(a < b for a, b in pairwise(certain))
+    return MasterWeights(masters, originals) if in_order or not ties else None
 
 
 def _is_copy(master: Tensor, original: Tensor) -> bool:

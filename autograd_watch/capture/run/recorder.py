@@ -67,7 +67,7 @@ class Recorder:
     """One run's queue, sink and `Health`. It knows no tensor and no tracker."""
 
     def __init__(self, sink: Sink, locked: Locked) -> None:
-        self.sink, self.health, self.every = sink, sink.health, sink.every
+        self.sink, self.health = sink, sink.health
         self.lost_steps = 0
         self.interrupted = False  # A framework has hidden a Ctrl-C since the last step.
         self._locked = locked

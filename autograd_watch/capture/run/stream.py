@@ -56,7 +56,7 @@ class Stream:
         self.recorder, self.description = recorder, description
         self.created_at = source.created_at
         self.signature = signature(source.params.layout.tensors.alive())
-        self.schedule = Schedule(recorder.every)
+        self.schedule = Schedule(recorder.sink.every)
         self.last_step: int | None = None
         self.last_tick = 0
         self.modules: dict[int, tuple[weakref.ref[Module], str]] = {}

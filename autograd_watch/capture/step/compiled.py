@@ -12,10 +12,10 @@ from autograd_watch.capture.core.loop import TrainingLoop
 from autograd_watch.capture.core.patches import Patches
 from autograd_watch.capture.core.step_data import GradData
 from autograd_watch.capture.step import measuring
-from autograd_watch.capture.step.tracker import Depth, OpenStep, OptimizerTracker
+from autograd_watch.capture.step.tracker import FULL_TRIES, Depth, OpenStep, OptimizerTracker
 from autograd_watch.measure.pending import derive
 
-_MOST_TRIES, _MOST_FULL_TRIES = 256, 8
+_MOST_TRIES = 256
 
 
 class CompiledSteps:
@@ -44,7 +44,7 @@ class CompiledSteps:
         # stepped in the open, or seems never to step, is not read twice on the off chance.
         known = tracker in self._known
         tries = self._tries[tracker] = self._tries.get(tracker, 0) + 1
-        depth: Depth = "snapshot" if known or tries <= _MOST_FULL_TRIES else "norms"
+        depth: Depth = "snapshot" if known or tries <= FULL_TRIES else "norms"
         if not known and (tracker.stream is not None or tries > _MOST_TRIES):
             depth = "nothing"
         step = tracker.expect_step(loop, depth, certain=known)

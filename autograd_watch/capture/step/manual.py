@@ -18,7 +18,7 @@ from autograd_watch.capture.probes import graph
 from autograd_watch.capture.run.stream import tick
 from autograd_watch.capture.step.clipping import Clip
 from autograd_watch.capture.step.loss import Loss
-from autograd_watch.capture.step.tracker import Depth, OpenStep, OptimizerTracker
+from autograd_watch.capture.step.tracker import FULL_TRIES, Depth, OpenStep, OptimizerTracker
 from autograd_watch.capture.step.trackers import Trackers
 from autograd_watch.measure.updates import UpdateDetector
 
@@ -26,7 +26,6 @@ KIND = "by hand"
 # After this many passes with no sign of training, only every 17th is looked at: a prime, so that
 # it still meets the end of any usual accumulation window.
 _PATIENCE, _STRIDE = 32, 17
-_FULL_TRIES = 8
 
 
 class ManualUpdates:
@@ -69,7 +68,7 @@ class ManualUpdates:
             tracker.discard()
             return
         tracker.on_backward(loss, layout.grad_versions(), grad_fns)
-        depth: Depth = "snapshot" if training or tries <= _FULL_TRIES else "norms"
+        depth: Depth = "snapshot" if training or tries <= FULL_TRIES else "norms"
         self._step = tracker.expect_step(loop, depth, certain=training)
         tracker.grad_fns = []
         weights, grads, reached = layout.weights(), layout.grads().by_slot, set(map(id, tensors))

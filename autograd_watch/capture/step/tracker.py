@@ -31,7 +31,8 @@ from autograd_watch.errors import OUT_OF_MEMORY, Health
 Depth = Literal["nothing", "norms", "snapshot"]
 """The most that is read for a step that may never come."""
 
-_FULL_TRIES = 8
+FULL_TRIES = 8
+"""How many snapshots are taken for an optimizer before it has been seen to step."""
 
 
 class Context(NamedTuple):
@@ -310,7 +311,7 @@ class OptimizerTracker:
             self._clipping = "scaled" if scaled else "idle"
         self._foreseen = self._router.find(self.source, self.stream, loop)
         self._clips_seen += 1
-        never_steps = self.stream is None and self._clips_seen > _FULL_TRIES
+        never_steps = self.stream is None and self._clips_seen > FULL_TRIES
         if log.of_model and layout.needs_scaling and self.losses.scale is None:
             log.data = self.loss_alone("scale-unknown")
             return
