@@ -14,7 +14,7 @@ def readable(tensor: Tensor) -> bool:
     """Return False where reading could start a collective, or would see only some of the values."""
     return (
         type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
-        and (tensor.is_cpu or tensor.device.type in DEVICES)
+        and (tensor.is_cpu or tensor.is_cuda or tensor.device.type in DEVICES)
         and not tensor.is_nested
     )
 

@@ -28,6 +28,7 @@ _STANDS_FOR = {
 
 _ORIGINALS = "autograd_watch.originals"
 _SCALE = "autograd_watch.scale"
+_BETWEEN_CHECKS = 64  # How many nodes are visited between two calls of `give_up`.
 _NODES_TO_FIND_SCALE = 32  # A loss is scaled just before its backward.
 
 
@@ -42,7 +43,7 @@ def tensors_in(value: object) -> list[Tensor]:
 def nodes(first: Sequence[Node], stops_at: Callable[[Node], bool] | None = None) -> Iterator[Node]:
     """Yield these nodes and all that they depend on, the nearest first.
 
-    This is the one walk of a live graph. It does not go beyond a node that `stops_at` accepts.
+    The walk does not go beyond a node that `stops_at` accepts.
     """
     queue = list(first)
     seen = {None, *queue}
@@ -53,6 +54,30 @@ def nodes(first: Sequence[Node], stops_at: Callable[[Node], bool] | None = None)
                 if parent not in seen:
                     seen.add(parent)
                     queue.append(parent)
+
+
+def fingerprint(
+    first: Sequence[Node], give_up: Callable[[], bool]
+) -> tuple[list[Node], tuple[int, ...]] | None:
+    """Return a graph's nodes, and numbers that are the same for graphs that are built alike.
+
+    Nodes that match have the same place in the list. Return None if `give_up` cut the walk short.
+    On an accelerator this runs before most backward passes, so it calls nothing for a node.
+    """
+    found = list(dict.fromkeys(first))
+    places = {node: at for at, node in enumerate(found)} | {None: -1}
+    links: list[int] = []
+    for at, node in enumerate(found):
+        if not at % _BETWEEN_CHECKS and give_up():
+            return None
+        for parent, output in node.next_functions:
+            place = places.get(parent)
+            if place is None:
+                place = places[parent] = len(found)
+                found.append(parent)
+            links += (at, place, output)
+    # A class may hold a compiled graph, so only its id is kept.
+    return found, (*map(id, map(type, found)), *links)
 
 
 def edges(node: Node) -> Sequence[tuple[Node, int]]:

@@ -7,6 +7,7 @@ tuples of numbers and names, which the garbage collector stops tracking, and is 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +26,15 @@ OUTSIDE = -1  # In place of a node's number, for a tensor that no node of the gr
 # The roles that a tensor can have for a node, other than that of a named input.
 OUTPUT = "output"
 INPUT_MEAN = "mean of the input"
-GUARD = "guard"  # See `_guard`.
+GUARD = "guard"  # See `guard`.
+
+# In place of a saved tensor's name, in a `Source`.
+LOSS = "the loss"
+LEAF = "the leaf"
+ONE = "a constant one"
 
 _BETWEEN_CHECKS = 8  # How many nodes are visited between two calls of `give_up`.
-_ONE = torch.ones((), device="cpu")
+ONE_TENSOR = torch.ones((), device="cpu")
 _NORMALISING = ("layer_norm", "batch_norm", "group_norm")
 
 _NodeRow = tuple[str, int, bool, float | None, tuple[int, ...]]
@@ -36,6 +42,14 @@ _NodeRow = tuple[str, int, bool, float | None, tuple[int, ...]]
 
 _ValueRow = tuple[int, str, torch.dtype, int | None, int | None]
 """A tensor's node, its role, its type, the node that made it, and its place in `parameters`."""
+
+
+class Source(NamedTuple):
+    """Where in a live graph one of an outline's tensors is found."""
+
+    node: int  # For `LOSS`, its place among the losses.
+    name: str
+    unwanted: int | None = None  # Only for a guard, which is computed from that tensor.
 
 
 @dataclass
@@ -105,15 +119,17 @@ class OutlineBuilder:
 
     def __init__(self, grad_fns: Sequence[Node]) -> None:
         self._roots = list(dict.fromkeys(grad_fns))
-        self._numbers = {node: at for at, node in enumerate(self._roots)}
         self._parameters: list[Tensor] = []
-        self._guards: list[tuple[int, Tensor, int]] = []  # A node, its tensor, the unwanted value.
+        self._guards: list[tuple[Source, Tensor]] = []
+        self.numbers = {node: at for at, node in enumerate(self._roots)}
         self.outline = Outline(len(self._roots))
         self.tensors: list[Tensor] = []
+        self.sources: list[Source] = []  # One for each of `tensors`.
+        self.settings: list[tuple[int, str, Any]] = []  # Operands that the outline depends on.
 
     def add_nodes(self, give_up: Callable[[], bool] = never) -> bool:
         """Add the graph's shape to the outline. Return False if `give_up` cut that short."""
-        numbers = self._numbers
+        numbers = self.numbers
         for at, node in enumerate(graph.nodes(self._roots)):
             if not at % _BETWEEN_CHECKS and give_up():
                 return False
@@ -124,7 +140,7 @@ class OutlineBuilder:
             ]
             name = graph.operation(node)
             order = graph.order(node)
-            exponent = saved.setting(node, "exponent") if name == "pow" else None
+            exponent = self._setting(node, "exponent") if name == "pow" else None
             row = name, order, graph.is_custom(node), exponent, tuple(operands)
             self.outline.nodes.append(row)
             if order < 0:
@@ -137,56 +153,67 @@ class OutlineBuilder:
 
         Call it after `add_nodes`, and before backward frees what the graph has saved.
         """
-        for root in roots:
-            if in_memory(root) and root.grad_fn in self._numbers:
-                self._add(self._numbers[root.grad_fn], OUTPUT, root, self._numbers[root.grad_fn])
-        for node, at in self._numbers.items():
+        for place, root in enumerate(roots):
+            if in_memory(root) and root.grad_fn in self.numbers:
+                at = self.numbers[root.grad_fn]
+                self._add(at, OUTPUT, root, at, Source(place, LOSS))
+        for node, at in self.numbers.items():
             if not at % _BETWEEN_CHECKS and give_up():
                 return False
             if at in self.outline.leaves:
                 if in_memory(node.variable):
-                    self._add(at, "self", node.variable, OUTSIDE)
+                    self._add(at, "self", node.variable, OUTSIDE, Source(at, LEAF))
             elif saved.names(type(node)):
                 self._add_saved(at, node)
-        for at, tensor, unwanted in self._guards:
-            self._add(at, GUARD, _guard(self.outline.nodes[at][0], tensor, unwanted), None)
+        for source, tensor in self._guards:
+            name = self.outline.nodes[source.node][0]
+            self._add(source.node, GUARD, guard(name, tensor, source.unwanted or 0), None, source)
         self.outline.parameters = WeakTensors(self._parameters)
         return True
 
     def _add_saved(self, at: int, node: Node) -> None:
         """Add the tensors that a node has saved, and note those that need a guard."""
         name, *_, operands = self.outline.nodes[at]
-        inputs, output = saved.tensors(node)
-        for role, tensor in inputs.items():
-            maker = OUTSIDE if tensor.grad_fn is None else self._numbers.get(tensor.grad_fn)
-            self._add(at, role, tensor, maker if maker == OUTSIDE or maker in operands else None)
-        if output is not None:
-            self._add(at, OUTPUT, output, at)
-        if name == "div" and "other" in inputs:
-            self._guards.append((at, inputs["other"], 0))
-        elif name == "div" and saved.setting(node, "other"):
-            self._guards.append((at, _ONE, 0))
-        elif name.startswith("nll_loss") and "target" in inputs:
-            self._guards.append((at, inputs["target"], saved.setting(node, "ignore_index")))
+        found = saved.by_name(node)
+        for role, tensor in found.items():
+            if role in saved.OUTPUTS:
+                self._add(at, OUTPUT, tensor, at, Source(at, role))
+                continue
+            maker = OUTSIDE if tensor.grad_fn is None else self.numbers.get(tensor.grad_fn)
+            is_known = maker == OUTSIDE or maker in operands
+            self._add(at, role, tensor, maker if is_known else None, Source(at, role))
+        if name == "div" and "other" in found:
+            self._guards.append((Source(at, "other", 0), found["other"]))
+        elif name == "div" and self._setting(node, "other"):
+            self._guards.append((Source(at, ONE, 0), ONE_TENSOR))
+        elif name.startswith("nll_loss") and "target" in found:
+            ignored = self._setting(node, "ignore_index")
+            self._guards.append((Source(at, "target", ignored), found["target"]))
         elif name.endswith(_NORMALISING) and operands[0] != OUTSIDE:
             # The saved mean is tiny, and is finite only if the whole input is.
             mean = saved.tensor(node, "result1")
-            if mean is not None and mean.numel() and saved.setting(node, "training", True):
-                self._add(at, INPUT_MEAN, mean, operands[0])
+            is_running = self._setting(node, "training") is False
+            if mean is not None and mean.numel() and not is_running:
+                self._add(at, INPUT_MEAN, mean, operands[0], Source(at, "result1"))
 
-    def _add(self, at: int, role: str, tensor: Tensor, maker: int | None) -> None:
+    def _setting(self, node: Node, name: str) -> Any:
+        """Return an operand that is no tensor, and note that the outline depends on it."""
+        value = saved.setting(node, name)
+        if value is not None:
+            self.settings.append((self.numbers[node], name, value))
+        return value
+
+    def _add(self, at: int, role: str, tensor: Tensor, maker: int | None, source: Source) -> None:
         """Add a floating-point tensor. A view of a parameter is added as the whole parameter."""
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return
         place = None
-        if maker == OUTSIDE:
-            base = torch_compat.base(tensor)
-            whole = tensor if base is None else base
-            if isinstance(whole, Parameter):
-                tensor = whole
-                place = self._add_parameter(tensor)
+        if maker == OUTSIDE and isinstance(whole(tensor), Parameter):
+            tensor = whole(tensor)
+            place = self._add_parameter(tensor)
         self.outline.values.append((at, role, tensor.dtype, maker, place))
         self.tensors.append(tensor)
+        self.sources.append(source)
 
     def _add_parameter(self, parameter: Tensor) -> int:
         """Add a parameter to the outline's, and return its place among them."""
@@ -195,7 +222,13 @@ class OutlineBuilder:
         return len(self._parameters) - 1
 
 
-def _guard(operation: str, tensor: Tensor, unwanted: int) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
+    """Return the tensor that this is a view of, or else the tensor itself."""
+    base = torch_compat.base(tensor)
+    return tensor if base is None else base
+
+
+def guard(operation: str, tensor: Tensor, unwanted: int) -> Tensor:
     """Return 1 if a divisor has no zero, or if a loss has any label that counts. Otherwise 0."""
     return (tensor.all() if operation == "div" else (tensor != unwanted).any()).float()
 

@@ -9,7 +9,7 @@ from autograd_watch.capture.params.readable import in_memory
 from autograd_watch.capture.probes import graph
 from autograd_watch.measure.torch_compat import RAW_SAVED, SAVED, SHOWS_SAVED_TENSORS
 
-_OUTPUTS = ("result", "result0", "output", "out")
+OUTPUTS = ("result", "result0", "output", "out")
 # Statistics and workspaces: neither what the operation was given nor what it gave.
 _INCIDENTAL = ("result", "running_", "logsumexp", "log_sumexp", "total_weight", "log_alpha")
 _names: dict[str, list[str]] = {}
@@ -17,26 +17,24 @@ _names: dict[str, list[str]] = {}
 
 def tensors(node: graph.Node) -> tuple[dict[str, Tensor], Tensor | None]:
     """Return an operation's inputs by name, and its output. Most save only some, or none."""
+    inputs = by_name(node)
+    outputs = [inputs.pop(name) for name in OUTPUTS if name in inputs]
+    return inputs, outputs[0] if outputs else None
+
+
+def by_name(node: graph.Node) -> dict[str, Tensor]:
+    """Return the inputs and the output that an operation has saved, and that can be read."""
     if graph.is_custom(node):  # A user's own function may save anything.
-        return {}, None
-    inputs = {}
-    output = None
-    for name in names(type(node)):
-        found = tensor(node, name)
-        if found is None:
-            continue
-        if name in _OUTPUTS:
-            output = found
-        else:
-            inputs[name] = found
-    return inputs, output
+        return {}
+    found = ((name, tensor(node, name)) for name in names(type(node)))
+    return {name: each for name, each in found if each is not None}
 
 
 def names(kind: type) -> list[str]:
     """Return the names of the inputs and the output that this kind of node can save."""
     if kind.__name__ not in _names:  # Not keyed by the class, which may hold a compiled graph.
         every = [each.removeprefix(RAW_SAVED) for each in dir(kind) if each.startswith(RAW_SAVED)]
-        _names[kind.__name__] = [n for n in every if n in _OUTPUTS or not n.startswith(_INCIDENTAL)]
+        _names[kind.__name__] = [n for n in every if n in OUTPUTS or not n.startswith(_INCIDENTAL)]
     return _names[kind.__name__]
 
 

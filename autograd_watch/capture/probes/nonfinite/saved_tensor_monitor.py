@@ -5,29 +5,23 @@ is asked for the peak of each saved tensor, and those are read later if the step
 
 A peak is the largest absolute value. We first start copying the loss to the host, and stop as soon
 as it has arrived and is finite. So this work is only done while the device is still busy with the
-forward pass.
+forward pass. Which tensors to read is worked out once for each shape of graph: see `reading_plan`.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from autograd_watch.capture.core.trace import NonFiniteTrace
+from autograd_watch.capture.probes import graph
 from autograd_watch.capture.probes.graph import Node
-from autograd_watch.capture.probes.nonfinite import forward
+from autograd_watch.capture.probes.nonfinite import forward, outline
 from autograd_watch.capture.probes.nonfinite.operations import Operation, reachable
-from autograd_watch.capture.probes.nonfinite.outline import (
-    INPUT_MEAN,
-    OUTSIDE,
-    Outline,
-    OutlineBuilder,
-    never,
-)
+from autograd_watch.capture.probes.nonfinite.outline import Outline, OutlineBuilder, never
+from autograd_watch.capture.probes.nonfinite.reading_plan import Reading, ReadingPlan
 from autograd_watch.measure import torch_compat
 from autograd_watch.measure.backends import cuda
 from autograd_watch.measure.pending import Later, derive
@@ -39,7 +33,7 @@ BUDGET = 1 << 26
 
 _THOROUGH_PASSES = 200  # This many passes have no budget, once the budget has hidden an origin.
 _MOST_IN_A_ROW = 8  # After this many non-finite passes in a row, tracing more would show nothing.
-_READABLE = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_MOST_PLANS = 8
 
 
 @dataclass(frozen=True)
@@ -57,17 +51,15 @@ class MonitoredPass:
     outline: Outline | None
     is_own: bool  # Whether the outline is this pass's, and not that of a recent one.
     figures: Later[PassEvidence | None] = None
-    loss: float | None = None  # If it has arrived already.
-
-    @property
-    def loss_is_nonfinite(self) -> bool:
-        return self.loss is not None and not math.isfinite(self.loss)
+    loss_is_nonfinite: bool = False  # As far as is known before backward.
 
 
 class SavedTensorMonitor:
     """Records the peak of each tensor that is saved for backward. A process has one."""
 
     def __init__(self) -> None:
+        self._plans: dict[object, ReadingPlan] = {}  # By their graph's fingerprint, and budget.
+        self._plans_begun = 0
         self._latest_outline: Outline | None = None
         self._thorough_passes_left = 0
         self._nonfinite_in_a_row = 0
@@ -85,7 +77,6 @@ class SavedTensorMonitor:
         With `wants_outline`, the graph's shape is noted even then.
         """
         async_loss = AsyncScalar(loss)
-        builder = OutlineBuilder(grad_fns)
 
         def is_needless() -> bool:
             value = async_loss.value()
@@ -93,28 +84,55 @@ class SavedTensorMonitor:
                 return False
             return math.isfinite(value) or self._nonfinite_in_a_row >= _MOST_IN_A_ROW
 
-        if not builder.add_nodes(never if wants_outline else is_needless):
-            if not _is_known_nonfinite(async_loss):
-                self._nonfinite_in_a_row = 0
-            return MonitoredPass(self._latest_outline, is_own=False, loss=async_loss.value())
-        self._latest_outline = builder.outline
-        is_whole = torch_compat.SHOWS_SAVED_TENSORS and builder.add_values(roots, is_needless)
+        reading = None
+        if torch_compat.SHOWS_SAVED_TENSORS:
+            is_thorough = self._thorough_passes_left or _is_known_nonfinite(async_loss)
+            reading = self.read(roots, grad_fns, math.inf if is_thorough else BUDGET, is_needless)
+        own = None if reading is None else reading.outline
+        if own is None and (wants_outline or not is_needless()):
+            own = outline.of(grad_fns)
+        self._latest_outline = own or self._latest_outline
+        figures = None
+        if reading is not None and not is_needless():
+            self._thorough_passes_left = max(0, self._thorough_passes_left - 1)
+            judge = partial(self._judge, reading.outline, reading.places, scaled)
+            figures = derive(judge, cuda.peaks(reading.tensors))
         has_failed = _is_known_nonfinite(async_loss)
         self._nonfinite_in_a_row = self._nonfinite_in_a_row + 1 if has_failed else 0
-        if not is_whole or is_needless():
-            return MonitoredPass(builder.outline, is_own=True, loss=async_loss.value())
-        budget = math.inf if has_failed or self._thorough_passes_left else BUDGET
-        self._thorough_passes_left = max(0, self._thorough_passes_left - 1)
-        read, places = _choose(builder, budget)
-        judge = partial(self._judge, builder.outline, places, scaled)
-        figures = derive(judge, cuda.peaks(read))
-        return MonitoredPass(builder.outline, True, figures, async_loss.value())
+        return MonitoredPass(self._latest_outline, own is not None, figures, has_failed)
+
+    def read(
+        self,
+        roots: Sequence[Tensor],
+        grad_fns: list[Node],
+        budget: float,
+        give_up: Callable[[], bool],
+    ) -> Reading | None:
+        """Find the tensors to read in a graph. Return None if `give_up` cut that short."""
+        walked = graph.fingerprint(grad_fns, give_up)
+        if walked is None:
+            return None
+        nodes, fingerprint = walked
+        key = fingerprint, budget, len(roots)
+        reading = self._plans[key].follow(nodes, roots) if key in self._plans else None
+        if reading is not None:
+            return reading
+        self._plans_begun += 1
+        if self._plans_begun <= _MOST_PLANS:  # Later passes will gain, unless graphs keep changing.
+            give_up = never
+        builder = OutlineBuilder(grad_fns)
+        if not (builder.add_nodes(give_up) and builder.add_values(roots, give_up)) or give_up():
+            return None
+        self._plans[key] = plan = ReadingPlan(builder, nodes, budget)
+        if len(self._plans) > _MOST_PLANS:
+            del self._plans[next(iter(self._plans))]
+        return plan.reading(builder)
 
     def _judge(
-        self, outline: Outline, places: list[int | None], scaled: bool, peaks: list[float]
+        self, shape: Outline, places: list[int | None], scaled: bool, peaks: list[float]
     ) -> PassEvidence | None:
         """Trace the origin once the peaks have arrived. Return None if the loss was finite."""
-        roots = outline.operations([None if at is None else peaks[at] for at in places])
+        roots = shape.operations([None if at is None else peaks[at] for at in places])
         if not any(value.worst() for root in roots for value in root.outputs):
             return None
         trace = forward.follow(roots, scaled=scaled)
@@ -126,50 +144,6 @@ class SavedTensorMonitor:
 def _is_known_nonfinite(loss: AsyncScalar) -> bool:
     value = loss.value()
     return value is not None and not math.isfinite(value)
-
-
-def _choose(builder: OutlineBuilder, budget: float) -> tuple[list[Tensor], list[int | None]]:
-    """Return the tensors to read, each once, and the place among them of each outline value."""
-    ranked = []
-    tensors = _with_slices_joined(builder)
-    for at, (_, role, dtype, maker, parameter) in enumerate(builder.outline.values):
-        tensor = tensors[at]
-        if dtype in _READABLE and tensor.layout is torch.strided:
-            comes_first = role == INPUT_MEAN or (maker == OUTSIDE and parameter is None)
-            ranked.append((not comes_first, tensor.numel(), at))
-    read: list[Tensor] = []
-    places: list[int | None] = [None] * len(builder.tensors)
-    seen: dict[object, int] = {}
-    for _, size, at in sorted(ranked):
-        tensor = tensors[at]
-        axes = sorted(zip(tensor.stride(), tensor.shape, strict=True))  # The same for a transpose.
-        key = tensor.data_ptr(), tensor.dtype, *axes
-        if key not in seen and size <= budget:
-            seen[key] = len(read)
-            budget -= size
-            read.append(tensor)
-        places[at] = seen.get(key)
-    return read, places
-
-
-def _with_slices_joined(builder: OutlineBuilder) -> list[Tensor]:
-    """Return the tensors, with the whole in place of slices that together make it up.
-
-    Queries, keys and values are often slices of one layer's output. A slice has gaps, so each
-    would take a launch of its own.
-    """
-    tensors = list(builder.tensors)
-    slices: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
-    for at, tensor in enumerate(tensors):
-        whole = torch_compat.base(tensor)
-        if whole is not None and whole.grad_fn is not None and tensor.numel() < whole.numel():
-            slices[whole][at] = tensor
-    for whole, parts in slices.items():
-        sizes = {part.storage_offset(): part.numel() for part in parts.values()}
-        if sum(sizes.values()) == whole.numel():
-            for at in parts:
-                tensors[at] = whole
-    return tensors
 
 
 def _nonfinite_weights(roots: list[Operation]) -> list[Tensor]:
