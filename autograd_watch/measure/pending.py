@@ -12,8 +12,9 @@ T = TypeVar("T")
 class HostCopy:
     """A small result on a device, and its values once a `Transfer` has brought them to the host."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensor
+    def __init__(self, parts: Sequence[Tensor], shape: tuple[int, ...]) -> None:
+        self.parts = parts  # Of one device and type, with one axis at most. Empty once sent.
+        self.shape = shape
         self.array: NDArray[Any] | None = None
 
     def result(self) -> NDArray[Any]:
@@ -52,7 +53,13 @@ def known(figure: Later[T]) -> T:
 
 def on_host(tensor: Tensor) -> Pending[NDArray[Any]]:
     """Return the pending values of `tensor`, which must not change until its step has ended."""
-    copy = HostCopy(tensor)
+    copy = HostCopy([tensor.reshape(-1)], tensor.shape)
+    return Pending([copy], copy.result)
+
+
+def scalars_on_host(scalars: Sequence[Tensor]) -> Pending[NDArray[Any]]:
+    """Return what `on_host(torch.stack(scalars))` would, without the launches for stacking."""
+    copy = HostCopy(scalars, (len(scalars),))
     return Pending([copy], copy.result)
 
 

@@ -1,14 +1,17 @@
 """Brings an accelerator's small results to the host. Only `wait_for` waits for the device.
 
-Arrival shows in a flag that is copied after them. Asking a CUDA event instead, from any thread,
-would break a graph capture that is under way.
+Their place on the host is first filled with a value that no result has. They have arrived when none
+of that is left. Asking a CUDA event instead, from any thread, would break a graph capture that is
+under way.
 """
 
 import ctypes
+import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +23,8 @@ from autograd_watch.measure.tensors import Number
 UNSYNCED = ("cuda",)
 """Devices that we do not wait for by default. Others may lack float64 or pinned memory."""
 
-_SMALLEST_BUFFER = 1024  # Elements, with the flag.
-_NOT_YET = -1.2345e308  # No loss has this value.
+_SMALLEST_BUFFER = 1024  # Elements.
+_NOT_YET = {torch.float64: -1.2345e308, torch.int32: -1, torch.int64: -1}  # Integers are counts.
 _MOST_SCALARS = 255  # How many `AsyncScalar`s can be on their way at once.
 
 
@@ -38,7 +41,7 @@ def copy_of(scalar: Tensor) -> Number:
 
 
 class PinnedBuffer:
-    """Host memory that is used again and again, and never freed. Its last element is the flag.
+    """Host memory that is used again and again, and never freed.
 
     Freeing it calls CUDA from a destructor. That aborts a forked child, such as a DataLoader's
     worker, and also a process whose device has failed.
@@ -46,27 +49,37 @@ class PinnedBuffer:
 
     def __init__(self, dtype: torch.dtype, size: int, pinned: bool) -> None:
         self.kind = dtype, size, pinned
+        self.not_yet = _NOT_YET[dtype]
         with torch.inference_mode(False):
-            whole = torch.empty(size + 1, dtype=dtype, device="cpu", pin_memory=pinned)
-            self.values = whole[:-1]
-            self.flag = whole[-1:]
-        self.array = whole.numpy()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(whole))  # Not even Python's exit frees it.
+            self.values = torch.empty(size, dtype=dtype, device="cpu", pin_memory=pinned)
+        self.array = self.values.numpy()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.values))  # Not even the exit frees it.
 
 
 _vacant: dict[tuple[torch.dtype, int, bool], list[PinnedBuffer]] = defaultdict(list)
+
+
+class _Sent(NamedTuple):
+    """Copies that are on their way into the start of one buffer."""
+
+    buffer: PinnedBuffer
+    size: int
+    copies: list[HostCopy]
+
+    def has_arrived(self) -> bool:
+        values = self.buffer.array[: self.size]
+        # The last one is looked at first, since a snapshot has millions.
+        return self.buffer.not_yet not in values[-1:] and self.buffer.not_yet not in values
 
 
 class Transfer:
     """Copies one step's results to the host, in one copy for each device and type."""
 
     def __init__(self, copies: Sequence[HostCopy]) -> None:
-        groups: dict[tuple[torch.device, torch.dtype], dict[HostCopy, Tensor]] = defaultdict(dict)
-        for copy in copies:
-            tensor = copy.tensor
-            copy.tensor = None  # No later transfer sends it again.
-            if tensor is not None:
-                groups[tensor.device, tensor.dtype][copy] = tensor
+        groups: dict[tuple[torch.device, torch.dtype], list[HostCopy]] = defaultdict(list)
+        for copy in dict.fromkeys(copies):
+            if copy.parts:
+                groups[copy.parts[0].device, copy.parts[0].dtype].append(copy)
         self._sent = [_send(group) for group in groups.values()]
         self._devices = {device for device, _ in groups}
 
@@ -89,11 +102,11 @@ class Transfer:
     def arrived(self, wait: float = 0.0) -> bool:
         """Return whether all copies have arrived, after waiting for up to `wait` seconds.
 
-        It reads flags in host memory, and never calls the device.
+        It reads host memory, and never calls the device.
         """
         deadline = time.monotonic() + wait
-        for buffer, _ in self._sent:
-            while not buffer.array[-1]:
+        for sent in self._sent:
+            while not sent.has_arrived():
                 if time.monotonic() >= deadline:
                     return False
                 time.sleep(0.001)
@@ -102,11 +115,12 @@ class Transfer:
     def deliver(self) -> None:
         """Give each `HostCopy` its values, and put the buffers back. Call it after `arrived`."""
         while self._sent:
-            buffer, shapes = self._sent.pop()
+            buffer, _, copies = self._sent.pop()
             start = 0
-            for copy, shape in shapes.items():
-                copy.array = buffer.array[start : start + shape.numel()].reshape(shape).copy()
-                start += shape.numel()
+            for copy in copies:
+                end = start + math.prod(copy.shape)
+                copy.array = buffer.array[start:end].reshape(copy.shape).copy()
+                start = end
             _vacant[buffer.kind].append(buffer)
 
 
@@ -125,7 +139,7 @@ class AsyncScalar:
         self._buffer = _scalar_buffer(pinned=scalar.is_cuda)
         self._index = _free_index(self._buffer)
         if self._index is not None:
-            self._buffer.array[self._index] = _NOT_YET
+            self._buffer.array[self._index] = self._buffer.not_yet
             self._buffer.values[self._index].copy_(scalar, non_blocking=True)
 
     def value(self) -> float | None:
@@ -136,7 +150,7 @@ class AsyncScalar:
         if self._index is None:
             return None
         found = float(self._buffer.array[self._index])
-        return None if found == _NOT_YET else found
+        return None if found == self._buffer.not_yet else found
 
 
 @cache
@@ -148,30 +162,18 @@ def _scalar_buffer(pinned: bool) -> PinnedBuffer:
 
 def _free_index(buffer: PinnedBuffer) -> int | None:
     """Return a place in `buffer` to which no copy is still on its way, if there is one."""
-    index = int((buffer.array[:-1] != _NOT_YET).argmax())
-    return None if buffer.array[index] == _NOT_YET else index
+    index = int((buffer.array != buffer.not_yet).argmax())
+    return None if buffer.array[index] == buffer.not_yet else index
 
 
-def _send(group: dict[HostCopy, Tensor]) -> tuple[PinnedBuffer, dict[HostCopy, torch.Size]]:
-    """Start copying tensors of one device and type. Return the buffer, and each one's shape."""
-    parts = [tensor.reshape(-1) for tensor in group.values()]
-    flat = torch.cat(parts) if len(parts) > 1 else parts[0]
-    size_with_flag = max(_SMALLEST_BUFFER, 1 << len(flat).bit_length())
-    kind = flat.dtype, size_with_flag - 1, flat.is_cuda
+def _send(copies: list[HostCopy]) -> _Sent:
+    """Start copying tensors of one device and type."""
+    parts = [part for copy in copies for part in copy.parts]
+    flat = torch.hstack(parts) if len(parts) > 1 else parts[0].reshape(-1)
+    kind = flat.dtype, max(_SMALLEST_BUFFER, 1 << len(flat).bit_length()), flat.is_cuda
     buffer = _vacant[kind].pop() if _vacant[kind] else PinnedBuffer(*kind)
-    buffer.array[-1] = 0
+    buffer.array[: len(flat)] = buffer.not_yet
     buffer.values[: len(flat)].copy_(flat, non_blocking=True)
-    buffer.flag.copy_(_one(flat), non_blocking=True)
-    return buffer, {copy: tensor.shape for copy, tensor in group.items()}
-
-
-_ones: dict[tuple[torch.device, torch.dtype, int], Tensor] = {}
-
-
-def _one(like: Tensor) -> Tensor:
-    """Return a 1 to copy into a flag. One that another stream made might not be filled yet."""
-    stream = torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
-    key = like.device, like.dtype, stream
-    if key not in _ones:
-        _ones[key] = like.new_ones(1)
-    return _ones[key]
+    for copy in copies:
+        copy.parts = ()  # No later transfer sends it again.
+    return _Sent(buffer, len(flat), copies)

@@ -234,7 +234,7 @@ def test_the_memory_that_results_land_in_is_used_again_and_never_freed(watch, mo
 
     def noted(landing, *arguments):
         build(landing, *arguments)
-        made.append(weakref.ref(landing.values._base))
+        made.append(weakref.ref(landing.values))
 
     monkeypatch.setattr(transit.PinnedBuffer, "__init__", noted)
     device = StandIn(monkeypatch)

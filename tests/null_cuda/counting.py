@@ -55,6 +55,7 @@ def snapshot(name, is_deterministic):
         return device.launched.value - launched, torch.cuda.max_memory_allocated() - held
     finally:
         cuda_blocks._edges.cache_clear()  # They were never filled in.
+        cuda_blocks._row_offsets.cache_clear()
         torch.cuda.empty_cache()
         device.runtime.null_dry(was_dry)
         torch._C._push_on_torch_dispatch_stack(mode)

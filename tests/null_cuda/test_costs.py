@@ -16,18 +16,17 @@ from tests.support import truth
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize(("is_behind", "most"), [(False, 11), (True, 32)])
+@pytest.mark.parametrize(("is_behind", "most"), [(False, 8), (True, 32)])
 def test_the_launches_of_a_step_of_gpt_2(watch, is_behind, most):
     launches = counting.step_of_gpt_2(is_behind)
     assert 0 < launches.total() <= most, launches
     assert device.our_waits() == {}
 
 
-# With deterministic algorithms, torch fills each new tensor, which takes a launch.
-@pytest.mark.parametrize(("is_deterministic", "most"), [(False, 1125), (True, 1600)])
-def test_the_launches_and_memory_of_a_snapshot_of_gpt_2(is_deterministic, most):
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_the_launches_and_memory_of_a_snapshot_of_gpt_2(is_deterministic):
     launches, scratch = counting.snapshot("gpt_2", is_deterministic)
-    assert 0 < launches <= most
+    assert 0 < launches <= 1125
     assert scratch <= 64 << 20
 
 

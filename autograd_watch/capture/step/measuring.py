@@ -9,8 +9,9 @@ from autograd_watch.capture.core.step_data import BySlot, GradData, PassTerm, St
 from autograd_watch.capture.params.layouts import Grads
 from autograd_watch.capture.params.param_set import ParamSet
 from autograd_watch.core.errors import ErrorGuard
+from autograd_watch.measure import transit
 from autograd_watch.measure.backend import Backend
-from autograd_watch.measure.pending import Later, derive
+from autograd_watch.measure.pending import Later, derive, on_host
 from autograd_watch.measure.stats import TensorStats, norms_of
 from autograd_watch.measure.tensors import Number
 from autograd_watch.measure.updates import WeightSample, sample_size
@@ -22,6 +23,13 @@ Samples = dict[int, WeightSample]
 def fetch(value: Number | None, backend: Backend) -> Later[Any]:
     """Return a scalar as a number, or as one that is on its way from the device."""
     return backend.fetch(value.reshape(())) if isinstance(value, Tensor) else value
+
+
+def fetch_loss(total: Number | None, backend: Backend) -> Later[Any]:
+    """Fetch a `LossAccumulator`'s total. Nothing changes that tensor, so it needs no copy."""
+    if backend.is_async and isinstance(total, Tensor) and transit.is_async(total):
+        return derive(float, on_host(total.double().reshape(())))
+    return fetch(total, backend)
 
 
 def fetch_terms(data: StepData, terms: Sequence[PassTerm], backend: Backend) -> None:

@@ -62,7 +62,7 @@ class GradientReader:
         params = self._source.params
         backend = params.backend
         place = reading.place
-        data.loss = measuring.fetch(losses.total, backend)
+        data.loss = measuring.fetch_loss(losses.total, backend)
         data.loss_scale = measuring.fetch(losses.scale, backend)
         data.loss_was_half = losses.any_half
         data.passes = losses.passes

@@ -17,7 +17,7 @@ from autograd_watch.measure.backends import cuda_blocks, cuda_kernel, cuda_slots
 from autograd_watch.measure.backends.cpu import Cpu
 from autograd_watch.measure.backends.cuda_compile import MOST_TENSORS
 from autograd_watch.measure.backends.cuda_kernel import Kernel
-from autograd_watch.measure.pending import Later, derive, on_host
+from autograd_watch.measure.pending import Later, derive, on_host, scalars_on_host
 from autograd_watch.measure.stats import TensorStats
 from autograd_watch.measure.tensors import (
     DEVICE_BLOCK,
@@ -52,15 +52,12 @@ class Cuda:
         groups = _groups(some)
         if groups is None:
             return self._fallback.norms(some, loss_scale)
+        scale = self.fetch(loss_scale.reshape(())) if isinstance(loss_scale, Tensor) else loss_scale
         parts = []
         for group in groups:
             # In float64 no square overflows, so an Inf here means an Inf there.
-            found = torch.stack(foreach_norm(list(group.values()), 2, dtype=torch.float64))
-            if isinstance(loss_scale, Tensor):
-                found = found / loss_scale.to(found.device)
-            elif loss_scale != 1:
-                found = found / loss_scale
-            parts.append(derive(_inf_as_nan, on_host(found)))
+            found = foreach_norm(list(group.values()), 2, dtype=torch.float64)
+            parts.append(derive(_unscaled, scalars_on_host(found), scale))
         return _in_order([0.0] * len(some), groups, parts)
 
     def prepare(self, weight: Tensor) -> Kernel | None:
@@ -183,12 +180,21 @@ def _reduce(
             some = list(batch.values())
             sent = map(on_host, kernel.reduce(some, divisor))
             yield batch, derive(cuda_slots.Results, *sent, list(map(cuda_kernel.chunks, some)))
+    rest = {at: tensor for at, tensor in group.items() if at not in fused}
+    if rest:
+        yield from _reduce_in_blocks(rest, divisor)
+
+
+def _reduce_in_blocks(
+    group: Batch, divisor: Tensor | None
+) -> Iterator[tuple[Batch, Later[cuda_slots.Results]]]:
+    scratch = cuda_blocks.scratch_for(list(group.values()))
     by_size: dict[int, Batch] = defaultdict(dict)
-    for at in sorted(group.keys() - fused.keys()):
-        by_size[group[at].numel()][at] = group[at]
+    for at, tensor in group.items():
+        by_size[tensor.numel()][at] = tensor
     for alike in by_size.values():
         for batch in _split(alike, cuda_blocks.most_together(next(iter(alike.values())))):
-            yield batch, cuda_blocks.reduce(list(batch.values()), divisor)
+            yield batch, cuda_blocks.reduce(list(batch.values()), divisor, scratch)
 
 
 def _split(batch: Batch, most: int) -> list[Batch]:
@@ -212,7 +218,10 @@ def _fill(row: list[T], places: list[int], *parts: list[T]) -> list[T]:
     return row
 
 
-def _inf_as_nan(norms: Any) -> list[float]:
+def _unscaled(norms: Any, scale: float) -> list[float]:
+    """Return the norms divided by the loss scale, with NaN for each that is not finite."""
+    with np.errstate(all="ignore"):  # The scale can collapse to zero.
+        norms = norms / scale
     found: list[float] = np.where(np.isinf(norms), math.nan, norms).tolist()
     return found
 

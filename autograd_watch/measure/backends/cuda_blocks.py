@@ -19,23 +19,34 @@ from autograd_watch.measure.backends.cuda_slots import BINS, SLOTS, Results
 from autograd_watch.measure.pending import Later, derive, on_host
 from autograd_watch.schema import bins
 
-SCRATCH = 55 << 20  # Bytes, for the work on one block.
+SCRATCH = 54 << 20  # Bytes, for the work on one block.
+_WIDE = 8  # Bytes for each value: its float64 copy.
+_WIDE_AND_NARROW = 12  # With a stacked copy too, or with a slot that is needed at the same time.
 _MOST_ROWS = 128
 _SORTED_AT_ONCE = 1 << 18  # A sort takes 24 bytes more for each.
 
 
 def most_together(tensor: Tensor) -> int:
     """Return how many tensors of this size fit into one block. Stacking them makes a copy."""
-    return max(1, min(_MOST_ROWS, SCRATCH // (12 * tensor.numel())))
+    return max(1, min(_MOST_ROWS, SCRATCH // (_WIDE_AND_NARROW * tensor.numel())))
 
 
-def reduce(alike: Sequence[Tensor], divisor: Tensor | None) -> Later[Results]:
+def scratch_for(some: Sequence[Tensor]) -> Tensor:
+    """Return the memory in which all of these tensors' blocks are worked on.
+
+    With deterministic algorithms torch fills each new tensor, so few are made for a block.
+    """
+    size = min(SCRATCH, _WIDE_AND_NARROW * sum(map(Tensor.numel, some)))
+    return some[0].new_empty(size, dtype=torch.uint8)
+
+
+def reduce(alike: Sequence[Tensor], divisor: Tensor | None, scratch: Tensor) -> Later[Results]:
     """Reduce one tensor, or several of one size that fit into a block together."""
     sizes = []
     sent: list[object] = []
-    for rows in _blocks(alike, bytes_each=8 if divisor is None else 12):
+    for rows in _blocks(alike, bytes_each=_WIDE if divisor is None else _WIDE_AND_NARROW):
         sizes.append(rows[0].numel())
-        sent += map(on_host, _reduce_block(rows, divisor))
+        sent += map(on_host, _reduce_block(rows, divisor, scratch))
     return derive(_joined, sizes, *sent)
 
 
@@ -45,26 +56,43 @@ def _blocks(alike: Sequence[Tensor], bytes_each: int) -> Iterator[list[Tensor]]:
         yield [tensor.reshape(-1) for tensor in alike]
         return
     (tensor,) = alike
-    count = math.ceil(tensor.numel() * bytes_each / SCRATCH)
+    count = math.ceil(tensor.numel() / (SCRATCH // bytes_each))
     yield from ([block] for block in tensors.blocks(tensor, math.ceil(tensor.numel() / count)))
 
 
-def _reduce_block(rows: list[Tensor], divisor: Tensor | None) -> tuple[Tensor, Tensor]:
+def _reduce_block(
+    rows: list[Tensor], divisor: Tensor | None, scratch: Tensor
+) -> tuple[Tensor, Tensor]:
     """Return each row's counts; and its least and greatest value, its mean and its variance.
 
     For the mean and the variance, each NaN or Inf is replaced by the row's greatest value.
     """
-    x = torch.stack(rows) if len(rows) > 1 else rows[0].contiguous().unsqueeze(0)
-    if divisor is not None:
-        x = x.double()
-        x.div_(divisor)
-    counts = _count(torch.bucketize(x, _edges(x.device, x.dtype), out_int32=True))
-    # This makes a copy, since no float64 tensor comes here. The slots have been freed by now.
-    x = x.double()
-    most = x.nan_to_num_(-math.inf, -math.inf, -math.inf).amax(1, keepdim=True)
-    least = x.nan_to_num_(neginf=math.inf).amin(1)
-    variance, mean = torch.var_mean(torch.minimum(x, most, out=x), 1, correction=0)
-    return counts, torch.stack([least, most[:, 0], mean, variance])
+    shape = torch.Size([len(rows), rows[0].numel()])
+    wide = _view(scratch, torch.float64, shape)
+    narrow = scratch[wide.nbytes :]
+    if len(rows) > 1:
+        x = torch.stack(rows, out=_view(narrow, rows[0].dtype, shape))
+    else:
+        x = rows[0].contiguous().unsqueeze(0)
+    if divisor is None:  # The slots are done with before `wide` is written, so they share memory.
+        counts = _count(x, slots=_view(scratch, torch.int32, shape))
+        wide.copy_(x)
+    else:
+        wide.copy_(x).div_(divisor)
+        counts = _count(wide, slots=_view(narrow, torch.int32, shape))
+    figures = wide.new_empty(4, len(rows))
+    least, most, mean, variance = figures
+    torch.amax(wide.nan_to_num_(-math.inf, -math.inf, -math.inf), 1, out=most)
+    torch.amin(wide.nan_to_num_(neginf=math.inf), 1, out=least)
+    torch.minimum(wide, most.unsqueeze(1), out=wide)
+    torch.mean(wide, 1, out=mean)
+    torch.var(wide, 1, correction=0, out=variance)
+    return counts, figures
+
+
+def _view(memory: Tensor, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    """Return the start of some bytes as a tensor of this type and shape."""
+    return memory[: shape.numel() * dtype.itemsize].view(dtype).view(shape)
 
 
 @cache
@@ -75,17 +103,29 @@ def _edges(device: torch.device, dtype: torch.dtype) -> Tensor:
     exact = torch.from_numpy(np.concatenate([[-math.inf], upper, [math.inf]]))
     nearest = exact.to(dtype)
     lower = nearest.nextafter(torch.full_like(nearest, -math.inf))
-    edges = torch.empty(SLOTS - 1, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    edges.copy_(torch.where(nearest.double() > exact, lower, nearest))
-    return edges.to(device, non_blocking=True)
+    return _send(torch.where(nearest.double() > exact, lower, nearest), device)
 
 
-def _count(slots: Tensor) -> Tensor:
-    """Return how often each slot occurs in each row. This overwrites `slots`."""
+@cache
+def _row_offsets(device: torch.device) -> Tensor:
+    """Return what is added to each row's slots, so that all rows can be counted at once."""
+    offsets = torch.arange(0, _MOST_ROWS * SLOTS, SLOTS, dtype=torch.int32, device="cpu")
+    return _send(offsets.unsqueeze(1), device)
+
+
+def _send(constant: Tensor, device: torch.device) -> Tensor:
+    """Copy a constant to a device. Only a copy from pinned memory does not wait."""
+    pinned = constant.pin_memory() if device.type == "cuda" else constant
+    return pinned.to(device, non_blocking=True)
+
+
+def _count(x: Tensor, slots: Tensor) -> Tensor:
+    """Return how many of each row's values fall into each slot. This overwrites `slots`."""
+    torch.bucketize(x, _edges(x.device, x.dtype), out_int32=True, out=slots)
     rows = len(slots)
     size = rows * SLOTS
     if rows > 1:
-        slots += torch.arange(0, size, SLOTS, dtype=slots.dtype, device=slots.device).unsqueeze(1)
+        slots += _row_offsets(slots.device)[:rows]
     if slots.is_cuda and torch_compat.allows_integer_histc():  # A CPU takes no integers.
         return torch.histc(slots, size, 0, size).view(rows, SLOTS)
     every = torch.arange(size + 1, dtype=slots.dtype, device=slots.device)

@@ -126,6 +126,7 @@ class OutlineBuilder:
         self.tensors: list[Tensor] = []
         self.sources: list[Source] = []  # One for each of `tensors`.
         self.settings: list[tuple[int, str, Any]] = []  # Operands that the outline depends on.
+        self.packed: list[tuple[int, str]] = []  # Saved tensors that cannot be read.
 
     def add_nodes(self, give_up: Callable[[], bool] = never) -> bool:
         """Add the graph's shape to the outline. Return False if `give_up` cut that short."""
@@ -175,6 +176,9 @@ class OutlineBuilder:
         """Add the tensors that a node has saved, and note those that need a guard."""
         name, *_, operands = self.outline.nodes[at]
         found = saved.by_name(node)
+        if not graph.is_custom(node):
+            missing = (each for each in saved.names(type(node)) if each not in found)
+            self.packed += [(at, each) for each in missing if saved.is_packed(node, each)]
         for role, tensor in found.items():
             if role in saved.OUTPUTS:
                 self._add(at, OUTPUT, tensor, at, Source(at, role))

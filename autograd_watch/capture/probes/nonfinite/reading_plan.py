@@ -68,6 +68,7 @@ class ReadingPlan:
         self._outline = builder.outline
         self._leaves = [(places[at], leaf) for at, leaf in self._outline.leaves.items()]
         self._settings = [(places[at], name, value) for at, name, value in builder.settings]
+        self._packed = [(places[at], name) for at, name in builder.packed]
         self._budget = budget
         joined = _join_slices(builder.tensors)
         firsts, self._places = _choose(builder, budget)
@@ -95,6 +96,8 @@ class ReadingPlan:
         if any(nodes[at].variable is not parameters[leaf] for at, leaf in self._leaves):
             return None
         if any(saved.setting(nodes[at], name) != value for at, name, value in self._settings):
+            return None
+        if not all(saved.is_packed(nodes[at], name) for at, name in self._packed):
             return None
         tensors = []
         for value, node, name, dtype, unwanted, is_whole, parameter in self._items:
