@@ -37,15 +37,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Status:
-    """What `status()` returns. docs/options.md describes the fields."""
+    """What `status()` returns: the state of this process and of its latest run."""
 
-    active: bool = False
-    attached: tuple[str, ...] = ()
+    active: bool = False  # Whether we are watching.
+    attached: tuple[str, ...] = ()  # The libraries that are patched.
     not_attached: dict[str, str] = field(default_factory=dict)  # Each with the reason.
     run_id: str | None = None  # None until the uploader has made the run.
     url: str | None = None
-    journal: str | None = None
-    warnings: dict[str, str] = field(default_factory=dict)
+    journal: str | None = None  # Its path.
+    warnings: dict[str, str] = field(default_factory=dict)  # By name.
     errors: dict[str, str] = field(default_factory=dict)  # Parts that are off, with tracebacks.
     patches: tuple[str, ...] = ()  # Each change that is in place in other people's code.
 

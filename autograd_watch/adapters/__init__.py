@@ -2,6 +2,36 @@
 
 Each has `attach(module, watcher, patches)`, and is imported only once its library has been.
 This module is loaded while Python starts, and so imports nothing: see `boot.py`.
+
+Each patch is a way to harm a job, so each needs a reason. `status().patches` lists those in place.
+This is what we learn from each:
+
+- Torch's global step hooks, and `torch.autograd.backward`: the steps and the loss.
+- `Optimizer.__init__` and `__setstate__`: that an optimizer exists, or that its state was loaded.
+- `Optimizer.zero_grad`: that CUDA has zeroed gradients, which leaves their versions unchanged.
+- Two helpers of clipping, and `GradScaler`: the raw gradients, and skipped steps.
+- A scheduler's context, and `ReduceLROnPlateau.step`: a compiled step's learning rate, and that
+  scheduler's metric.
+- `Optimizer.state_dict`, and a helper of `torch.save`: where a restart begins, and which parameters
+  are saved.
+- A `DataLoader`'s iterator: the batch behind a finding, and the random state for a replay.
+- Torch's registration hooks, and two constructors: the lines that declare modules, loaders and
+  `ReduceLROnPlateau`.
+- The anomaly mode and `Tensor`'s arithmetic operators, for a few forward passes: each operation's
+  line, and the loss's terms.
+- `Module.eval`, and briefly Python's profile function: evaluations, their variables, and calls of
+  dropout, loss functions and `detach`.
+- `ArgumentParser.parse_known_args`: which strings are choices, and so no secret.
+- The scalar methods of other loggers, and MLflow's helper that starts a run unasked: the script's
+  own numbers, and that its run has changed.
+- A helper of re-entrant checkpointing: that it has cut the graph, which looks like `detach()`.
+- A helper of `destroy_process_group`: that the ranks' key-value store is about to go.
+- `sys.exit`, `threading.excepthook` and the setting of signal handlers: how the process ends.
+- Parts of `multiprocessing`: how a child or a task ended. They also pass our options to children.
+- Each framework's loop: its step numbers, epochs and loss weights.
+
+`torch.utils.weakref` is patched to hide our weak references from `swap_tensors`. The guards patch
+an optimizer's `step`, and `activations` adds a forward hook and patches `torch.compile`.
 """
 
 

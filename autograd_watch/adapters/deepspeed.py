@@ -3,6 +3,10 @@
 In float32 without ZeRO the engine steps the user's optimizer, which torch's hooks see. Otherwise it
 wraps that in an optimizer of its own, and `capture/params/deepspeed_zero.py` knows where the
 gradients are.
+
+Each rank reads its own partition just before the step, so we start no collective. At stage 0 in
+float16, DeepSpeed 0.20.3 unscales gradients whose loss it has not scaled. We then record what
+backward gave, with no clipped norm.
 """
 
 import math

@@ -1,4 +1,14 @@
-"""Recognises sound practices that look like faults. `History` offers the results to checks."""
+"""Recognises sound practices that look like faults. `History` offers the results to checks.
+
+Each can be misjudged either way. What a practice excuses:
+
+- A policy loss, reweighted loss terms, or a growing accumulation window: the loss's level, so there
+  is no divergence or plateau.
+- Adversarial training: spikes are notes, and a divergence must be far larger.
+- Q-learning: the loss may grow with its targets.
+- A restart of the schedule, unfreezing, or a new loss term: the spike that follows is a note.
+- A learning-rate finder that is written by hand: whatever happens meanwhile is a note.
+"""
 
 from collections import deque
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Keeps one run's journal going through write errors and the removal of its folder."""
+"""Keeps one run's journal going through write errors and the removal of its folder.
+
+While it cannot be written, records wait in memory up to a limit, and later steps are dropped. If
+the folder is removed, it is made again from the open segment. Earlier segments then survive only in
+MLflow.
+"""
 
 import time
 from collections.abc import Callable

@@ -6,6 +6,10 @@ undoes steps of one that finished.
 
 When in doubt, it does not continue the run: a wrong join would hide a failure, and a missed one
 only splits a curve.
+
+So nothing is continued at a prompt or in an unnamed notebook, if two runs or two steps saved the
+same weights, or if a run on another machine may still be training. Weights that were cast,
+resharded or averaged have another fingerprint, and begin a new run.
 """
 
 import itertools

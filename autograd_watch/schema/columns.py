@@ -2,7 +2,15 @@
 
 A snapshot has a histogram and a row of statistics for each tensor of one kind, at one step.
 Measuring, the journal, the merging of ranks, `Recording`, the CSV and the report all follow these
-tables. docs/development.md says how to add to them.
+tables.
+
+To add a statistic that follows from the histogram, add a `Column` with `derive`. Earlier journals
+then get it too. One that needs a new sum has `merge`, and is NaN in earlier journals. That sum must
+be computed in `torch_scan.py`, `cpu_numba.py`, `cpu_stats.py`, `cuda_blocks.py` and `describe.cu`,
+all in `measure/backends`, and `stats.assemble` puts it into the row.
+
+To add a kind of snapshot, add a `SnapshotKind`, and put the result of `measuring.describe` into
+`StepData.snapshots`. `tests/journal/test_columns.py` adds one of each.
 """
 
 from collections.abc import Callable, Mapping

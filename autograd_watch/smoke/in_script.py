@@ -2,6 +2,9 @@
 
 The process that has made enough steps closes its journal, and marks the folder as stopped. Every
 other process of the script then exits too, so that no launcher goes on to save or waits for ever.
+
+No earlier run is judged or continued, so `resume-mismatch` is not checked. An MLflow run that the
+script has started stays open.
 """
 
 import contextlib

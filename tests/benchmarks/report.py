@@ -1,4 +1,4 @@
-"""The report's size and speed: `python -m tests.benchmarks.report`. docs/report.md has the results.
+"""The report's size and speed: `python -m tests.benchmarks.report`. docs/cost.md has the results.
 
 The records are made up, since training this long would take hours. They are noisy, so that they
 do not compress unduly well, and have a few spikes.

@@ -1,4 +1,4 @@
-"""Long runs and many ranks: `python -m tests.benchmarks.scale`. docs/scale.md has the results."""
+"""Long runs and many ranks: `python -m tests.benchmarks.scale`. docs/cost.md has the results."""
 
 import argparse
 import os

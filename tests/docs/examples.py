@@ -23,11 +23,12 @@ def with_example(diff, *, cured):
     return (DOCS / "train.py").read_text().replace("# An example goes here.", example)
 
 
-def follow(page):
+def follow(page, webhook=None):
     """Do as the page says, in the current folder. Each block is given with what was last printed.
 
     A diff changes train.py, and Python that begins with a comment such as `# mine.py` is saved as
     that file. Installing is left to the test's own set-up, and `ui` to its own tests.
+    `webhook` takes the place of any web address in a command.
     """
     shutil.copy(DOCS / "train.py", ".")
     printed = ""
@@ -39,6 +40,7 @@ def follow(page):
         elif language == "python":
             exec(code, {})
         elif language == "sh" and not code.startswith(("pip ", "autograd-watch ui")):
+            code = re.sub(r"https://[^\s\"]+", lambda _: webhook.url, code)
             path = os.pathsep.join([str(Path(COMMAND).parent), os.environ["PATH"]])
             done = run("bash", "-ec", code, failures="broken.py" in code, PATH=path)
             printed = done.stderr + done.stdout

@@ -31,7 +31,7 @@ after encoder.3.gate (its input was finite). The origin was observed. Check for 
 ```
 
 The examples go at the marked place in [train.py](train.py), and the tests run both halves of each.
-[How findings are made](diagnosis.md) explains severities, and what the checks excuse. You can
+[Verdicts and severities](diagnosis.md) explains the rest of a finding. You can
 [add checks of your own](checks.md).
 """
 

@@ -32,7 +32,7 @@ def test_every_code_has_a_heading_and_all_but_one_an_example():
     assert set(CODES) - set(EXAMPLES) == {"record-incomplete"}
 
 
-# These name another line, or none. docs/diagnosis.md counts them.
+# These name another line, or none. docs/scorecard.md counts them.
 IN_THE_VALUES = """nonfinite-input loss-spike saturated-units dead-units nonfinite-update
     overfitting end-token-ignored evaluation-mismatch evaluation-overlap input-scale
     output-collapse""".split()

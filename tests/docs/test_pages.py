@@ -3,12 +3,15 @@
 import dataclasses
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
 from autograd_watch import cli
 from autograd_watch.core import config
 from tests.docs.examples import PAGES, blocks, follow
+from tests.support.servers import Store
+from tests.support.webhook import webhook
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -67,6 +70,8 @@ def is_like(shown, printed):
         "loggers.md",
         "sweeps.md",
         "fine-tuning.md",
+        "long-jobs.md",
+        "ranks.md",
     ],
 )
 def test_a_walk_prints_what_its_page_shows(page):
@@ -78,3 +83,23 @@ def test_a_walk_prints_what_its_page_shows(page):
 
 def test_the_notebooks_example_runs():
     assert [language for language, _, _ in follow("notebooks.md")] == ["python"]
+
+
+@pytest.mark.slow
+def test_the_example_of_alerts_posts_a_test_and_nothing_for_a_healthy_run():
+    with webhook() as server:
+        list(follow("alerts.md", server))
+    assert len(server.alerts) == 1
+
+
+@pytest.mark.slow
+def test_the_example_of_a_cluster_delivers_its_run():
+    list(follow("clusters.md"))
+    store = Store()
+    assert len(store.steps(store.only_run(), "watch/loss")) == 336
+
+
+@pytest.mark.slow
+def test_the_example_of_the_report_writes_it():
+    list(follow("report.md"))
+    assert "checks passed" in Path("report.html").read_text()

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/gpu.md:
+"""Prints the figures of docs/cost.md:
 
 NULL_CUDA_KB=unlimited tests/run-null-cuda python -m tests.null_cuda
 """

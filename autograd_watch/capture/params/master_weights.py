@@ -1,4 +1,14 @@
-"""The layout of an optimizer that holds float32 or CPU copies of a model's parameters."""
+"""The layout of an optimizer that holds float32 or CPU copies of a model's parameters.
+
+An optimizer's tensors are taken for master weights if they have the values of a model's parameters
+at the first backward pass. Each must be a wider copy of one, a copy on another device, or a flat
+tensor that packs several in the model's order. Tensors that begin alike, such as zero biases, are
+paired by their order.
+
+If they cannot be paired, they are named `tensor_N` and there is no loss. The loss is also left out
+if several passes are added up in the masters' gradients, or if a float16 model's loss scale cannot
+be seen.
+"""
 
 import math
 from collections.abc import Sequence

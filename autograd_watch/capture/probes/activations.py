@@ -2,6 +2,9 @@
 
 One global forward hook feeds it, so no module holds anything of autograd_watch's that could be
 pickled or copied.
+
+A module that is called several times in a step shows its last call. The hook would change compiled
+graphs, so it is taken off once `torch.compile` is used.
 """
 
 import math

@@ -3,6 +3,10 @@
 No adapter can know every library's way of clipping, scaling or masking. Most edits change a
 gradient's version, which costs nothing to see on every step. One through `.data` does not, so
 values are compared too: on the first steps, and now and then after.
+
+An edit through `.data` is missed if it changes nothing on the steps that are compared. So is any
+edit after clipping by value, or of 16-bit gradients. Before torch 2.6, an edit between clipping and
+the update counts as part of the clipping.
 """
 
 import math

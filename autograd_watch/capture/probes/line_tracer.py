@@ -4,6 +4,8 @@ In that mode, autograd asks `format_stack` for the call stack whenever it makes 
 with the user's line alone, which is many times quicker and reads no source text. The mode is never
 on during backward, and never checks for NaN. If the script asks for the mode's setting or changes
 it, we stop first, so that it only ever sees its own.
+
+A script that sets the mode in every step therefore gets no lines for its operations.
 """
 
 import functools

@@ -1,4 +1,13 @@
-"""Notices that a model has been put back to its start, as between folds or trials."""
+"""Notices that a model has been put back to its start, as between folds or trials.
+
+We keep a few values of some of its matrices. The model was reset if each is as it was at first, or
+is unrelated both to that and to its latest values. So going back to a checkpoint is no reset, and
+neither is a new head or pruning.
+
+Test-time adaptation goes back to the start for every batch, so a reset after very few steps does
+not count. A reset through `.data` is seen only if the optimizer is built anew too. That of a
+sharded model is not seen.
+"""
 
 import torch
 from torch import Tensor

@@ -1,7 +1,7 @@
 """Decides which run and stream each step belongs to, and when a run ends.
 
 A stream is the steps of one optimizer, and of any that take over its parameters. A run has one or
-more streams. The rules, which docs/runs.md gives in full, are:
+more streams. The rules are:
 
 - A step goes to the user's MLflow run if there is one. All that a sweep's trial trains is one run.
   Otherwise each training gets a run of its own.

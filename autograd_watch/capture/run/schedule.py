@@ -2,6 +2,8 @@
 
 With the `every` option, snapshots are evenly spaced. Without it, the schedule is each of the first
 16 steps, and then eight for each doubling of the step number.
+
+A large model gets fewer early snapshots, and so does a run that follows several short trials.
 """
 
 import bisect

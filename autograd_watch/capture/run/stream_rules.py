@@ -1,8 +1,17 @@
 """The rules for a new optimizer: which stream it continues or gets, and what that is called.
 
-These are the rules under "A new optimizer" in docs/runs.md. The router applies them. `created_at`
-and `last_tick` come from one counter, so they tell whether an optimizer was built before or after
-a stream's last step.
+When a new optimizer first steps:
+
+- It continues a stream if it has the same parameters. It also does if it shares some that the
+  stream has trained, and was built after that stream's last step.
+- It gets a further stream if it was built before the run's last step and steps in the same thread,
+  or if it trains another part of the same model.
+- Optimizers that are built anew between the run's steps, as in an inner loop, share one further
+  stream. So do those that hold only bare tensors while the run's model is alive.
+- Any other begins a new training.
+
+The router applies these rules. `created_at` and `last_tick` come from one counter, so they tell
+whether an optimizer was built before or after a stream's last step.
 """
 
 import threading

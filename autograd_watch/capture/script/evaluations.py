@@ -3,6 +3,10 @@
 An evaluation begins with `model.eval()`, or with a batch that is fetched without gradients. It
 ends when training goes on or is over. Its figures are the variables with a fitting name that were
 assigned in between. Those of a function are read as it returns.
+
+A zero or an infinity is taken for a reset, and left out. A function's variables are not read if it
+runs twice between two steps, while a profiler is on, or on Python 3.10. Before Python 3.13, they
+are not read if it calls `locals()` either.
 """
 
 import itertools

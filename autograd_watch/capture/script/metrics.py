@@ -1,4 +1,9 @@
-"""Puts the script's own numbers on the step axis of the training that they belong to."""
+"""Puts the script's own numbers on the step axis of the training that they belong to.
+
+A number that is given between a step's forward pass and its update belongs to that step. At any
+other time it belongs to the last step that was made. A step number that the script gives to another
+logger is not used.
+"""
 
 import math
 import sys

@@ -1,4 +1,8 @@
-"""Splits the loss of some backward passes into its weighted terms, named as in the script."""
+"""Splits the loss of some backward passes into its weighted terms, named as in the script.
+
+A dict's key could be training data, so it names a term only if it is written in the code or is
+named like a loss. On a torch that hides its saved tensors, a term's weight stays inside its value.
+"""
 
 import math
 import sys

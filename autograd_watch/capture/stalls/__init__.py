@@ -1,1 +1,1 @@
-"""Notices that training has hung. docs/alerts.md says what counts as a hang."""
+"""Notices that training has hung."""

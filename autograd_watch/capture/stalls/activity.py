@@ -1,4 +1,9 @@
-"""Judges from its stack what the training thread is doing while it makes no step."""
+"""Judges from its stack what the training thread is doing while it makes no step.
+
+A thread that has left its training loop, as in an idle notebook, is not stalled. Nor is one in a
+debugger, or one whose stack keeps changing. Evaluating, saving and compiling are given longer. From
+Python 3.12, a hang in the loop's own `except` block is not seen.
+"""
 
 from collections import deque
 from enum import Enum

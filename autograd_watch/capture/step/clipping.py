@@ -1,4 +1,8 @@
-"""The norms after clipping. Where torch only multiplied by a factor, they need no second read."""
+"""The norms after clipping. Where torch only multiplied by a factor, they need no second read.
+
+The gradients are read again where that product would not be exact: after clipping by value, if they
+are 16-bit, sharded or master copies, if the script edits them afterwards, and before torch 2.6.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

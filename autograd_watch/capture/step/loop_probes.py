@@ -1,4 +1,15 @@
-"""Decides when the probes that follow the data and the invariants of training are at work."""
+"""Decides when the probes that follow the data and the invariants of training are at work.
+
+They work only near the start of each training, and keep only counts, means and standard deviations.
+Each has its limits:
+
+- A loader's samples are compared only if they are CPU tensors, and random augmentation hides an
+  overlap.
+- An unused loss is seen only if it comes from one of torch's loss functions.
+- Dropout inside a fused recurrent layer is not seen.
+- Only checkpoints that `torch.save` writes are looked at.
+- A gradient that `.data` or `no_grad()` stops is noticed, but that operation is not named.
+"""
 
 from collections.abc import Sequence
 from functools import partial

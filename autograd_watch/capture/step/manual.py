@@ -2,6 +2,9 @@
 
 Gradients are read straight after backward. At the next backward, the weights show whether an
 update was made. A script that only wants gradients, for a saliency map say, records nothing.
+
+Such updates are missed if an optimizer holds or has trained the same parameters, or if each update
+makes new tensors in place of the old.
 """
 
 import math

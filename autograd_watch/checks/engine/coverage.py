@@ -1,4 +1,8 @@
-"""Works out which of a run's checks could be made, so that a green verdict says what it covers."""
+"""Works out which of a run's checks could be made, so that a green verdict says what it covers.
+
+Checks of several ranks, two optimizers, a restart or a checkpoint are counted only in runs that
+have those. A check that has looked and found no layer of its kind has passed.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping

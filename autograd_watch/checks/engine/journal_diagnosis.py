@@ -1,4 +1,9 @@
-"""The findings of one journal, for whoever reads it. This never runs a user's code."""
+"""The findings of one journal, for whoever reads it. This never runs a user's code.
+
+The stored findings are used, so that every reader agrees and an upgrade changes nothing. The
+built-in checks are run again only if the journal stores none, if the reader ignores a code whose
+consequences must then stand alone, or if unmerged steps of a killed job were recovered.
+"""
 
 from collections.abc import Collection
 from dataclasses import asdict, replace

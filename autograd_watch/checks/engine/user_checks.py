@@ -1,4 +1,8 @@
-"""Loads the checks that the `checks` option names. Only the training process does this."""
+"""Loads the checks that the `checks` option names. Only the training process does this.
+
+A file is run once, at the first backward pass. Its folder is not added to Python's path. With
+several ranks, every rank observes, and the leading rank's evidence is judged.
+"""
 
 import importlib
 import os

@@ -1,4 +1,8 @@
-"""Keeps each step on the leading rank until the other ranks' records of it have arrived."""
+"""Keeps each step on the leading rank until the other ranks' records of it have arrived.
+
+Steps are matched by how many collectives the default group has begun, and between two collectives
+by counting. Gloo counts `send` and `recv` too, so ranks that differ in those give partial steps.
+"""
 
 import heapq
 from collections import defaultdict
