@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from autograd_watch.capture.params.layouts import Layout
 from autograd_watch.capture.replay import model_state, tensor_table
-from autograd_watch.capture.replay.model_state import ModelState, is_plain
+from autograd_watch.capture.replay.model_state import ModelState, can_be_kept
 from autograd_watch.journal.kept_step import KeptStepFile, StoredModel, StoredTensor
 from autograd_watch.measure.torch_compat import DisableTorchFunction
 
@@ -94,6 +94,6 @@ def _difference(model: ModelState, stored: StoredModel) -> str | None:
         if not is_lazy(tensor) and list(tensor.shape) != kept.shape:
             return f"{name} has the shape {list(tensor.shape)}, and had {kept.shape}"
     for name, tensor in model.parameters.items():
-        if name not in stored.parameters and is_plain(tensor):
+        if name not in stored.parameters and can_be_kept(tensor):
             return f"the run's had no {name}"
     return None

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autograd_watch.capture.replay.model_state import is_plain
+from autograd_watch.capture.replay.model_state import can_be_kept
 from autograd_watch.measure import torch_compat
 from autograd_watch.replay import stacks
 from autograd_watch.replay.stacks import Stack
@@ -158,7 +158,7 @@ def _tensors(values: Any) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, (list, tuple)):
             yield from _tensors(value)
-        elif isinstance(value, Tensor) and value.dtype in _DTYPES and is_plain(value):
+        elif isinstance(value, Tensor) and value.dtype in _DTYPES and can_be_kept(value):
             yield value
 
 
@@ -171,7 +171,7 @@ def _copied(value: Any) -> Any:
         return {name: _copied(each) for name, each in value.items()}
     if isinstance(value, (list, tuple)):
         return [_copied(each) for each in value]
-    return value.detach().clone() if isinstance(value, Tensor) and is_plain(value) else value
+    return value.detach().clone() if isinstance(value, Tensor) and can_be_kept(value) else value
 
 
 def _first_index(mask: Tensor) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from autograd_watch.capture.replay import tensor_table
-from autograd_watch.capture.replay.model_state import is_plain
+from autograd_watch.capture.replay.model_state import can_be_kept
 from autograd_watch.core import console
 from autograd_watch.journal.kept_step import StoredStep
 from autograd_watch.replay import stacks
@@ -93,12 +93,12 @@ def _input_lines(name: str, value: Any, origin: Origin) -> Iterator[str]:
 
 
 def _is_finite(value: Any) -> bool:
-    return not (isinstance(value, Tensor) and is_plain(value)) or tensor_table.is_finite(value)
+    return not (isinstance(value, Tensor) and can_be_kept(value)) or tensor_table.is_finite(value)
 
 
 def _facts(tensor: Tensor, origin: Origin) -> Iterator[str]:
     yield f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-    if not is_plain(tensor) or tensor.is_complex() or not tensor.numel():
+    if not can_be_kept(tensor) or tensor.is_complex() or not tensor.numel():
         return
     values = tensor.cpu().double()
     finite = values[values.isfinite()]

@@ -164,6 +164,14 @@ def test_names_after_gc_freeze(watch):
     assert names(watch.recording())[0] == "fc1.weight"
 
 
+@pytest.mark.parametrize(("holder", "name"), [("_Solver", "fc1.weight"), ("Agent", "f.fc1.weight")])
+def test_a_librarys_private_holder_is_no_part_of_a_name(watch, holder, name):
+    outer = type(holder, (nn.Module,), {})()
+    outer.f = Net()
+    train(outer.f, sgd(outer), 1)
+    assert names(watch.recording())[0] == name
+
+
 def test_include_and_exclude_choose_layers_but_totals_cover_all(watch):
     watch.options(include="fc*", exclude=["*.bias", "fc1.*"])
     model = Net()

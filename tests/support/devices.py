@@ -1,4 +1,8 @@
-"""CPU tensors standing in for those of a device that we never wait for."""
+"""CPU tensors standing in for those of a device that we never wait for.
+
+This tests what follows from figures that come late, on any machine and in the quick suite. What we
+ask of CUDA itself is tested in tests/null_cuda, which needs Linux, g++ and torch's CUDA build.
+"""
 
 import contextlib
 import sys

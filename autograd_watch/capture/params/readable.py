@@ -46,3 +46,8 @@ def has_values(parameter: Tensor) -> bool:
     """Return False for a lazy layer that has not run, and for a tensor that is used in tracing."""
     fake = type(parameter).__name__ in ("FakeTensor", "FunctionalTensor")
     return not (fake or is_lazy(parameter) or parameter.is_meta)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether `tensor` has values, and they lie in ordinary strided memory."""
+    return has_values(tensor) and tensor.layout == torch.strided and in_memory(tensor)

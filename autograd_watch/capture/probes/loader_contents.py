@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autograd_watch.capture.core.evidence import Report
-from autograd_watch.capture.params.readable import has_values, in_memory
+from autograd_watch.capture.params.readable import is_dense
 from autograd_watch.capture.probes.batches import tensors_by_path
 from autograd_watch.measure.torch_compat import LoaderState, index_sampler
 from autograd_watch.schema.evidence import BatchContents, EvaluationData
@@ -115,7 +115,7 @@ class LoaderContents:
 
 def _add(reading: _Reading, data: object) -> bool:
     """Add a batch to the account. Return False if it has no inputs that can be read at no cost."""
-    tensors = {path: t for path, t in tensors_by_path(data).items() if _is_plain(t)}
+    tensors = {path: t for path, t in tensors_by_path(data).items() if _can_be_sampled(t)}
     path = next((path for path, tensor in tensors.items() if tensor.dim() > 1), None)
     if path is None:
         return False
@@ -138,10 +138,11 @@ def _add(reading: _Reading, data: object) -> bool:
     return True
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = has_values(tensor) and tensor.layout == torch.strided and in_memory(tensor)
+def _can_be_sampled(tensor: Tensor) -> bool:
     is_real = not (tensor.is_complex() or tensor.is_quantized)
-    return is_dense and is_real and tensor.is_cpu and tensor.dim() > 0 and tensor.numel() > 0
+    return (
+        is_dense(tensor) and is_real and tensor.is_cpu and tensor.dim() > 0 and tensor.numel() > 0
+    )
 
 
 def _sampled_rows(tensor: Tensor) -> Any:

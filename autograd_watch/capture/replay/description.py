@@ -9,7 +9,7 @@ from autograd_watch.capture.core import random_state
 from autograd_watch.capture.core.random_marks import PassStart
 from autograd_watch.capture.core.step_data import BatchData, BatchUse
 from autograd_watch.capture.probes.batches import as_numbers
-from autograd_watch.capture.replay.model_state import ModelState, is_plain
+from autograd_watch.capture.replay.model_state import ModelState, can_be_kept
 from autograd_watch.capture.replay.tensor_table import TensorTable, is_finite
 from autograd_watch.journal.kept_step import StoredBatch, StoredModel, StoredPass, StoredTensor
 
@@ -20,8 +20,8 @@ def of_model(model: ModelState, table: TensorTable, *, with_optimizer: bool) -> 
     A buffer that is not finite is left out. The bad forward pass has spoilt it, as it does
     BatchNorm's statistics, or else it is a constant mask that the script will build again.
     """
-    parameters = {name: each for name, each in model.parameters.items() if is_plain(each)}
-    buffers = {name: each for name, each in model.buffers.items() if is_plain(each)}
+    parameters = {name: each for name, each in model.parameters.items() if can_be_kept(each)}
+    buffers = {name: each for name, each in model.buffers.items() if can_be_kept(each)}
     return StoredModel(
         parameters={name: table.add(each) for name, each in parameters.items()},
         buffers={name: table.add(each) for name, each in buffers.items() if is_finite(each)},
@@ -42,7 +42,7 @@ def _optimizer_state(
     for name, parameter in model.parameters.items():
         entry = model.optimizer.state.get(parameter)
         for key, value in entry.items() if isinstance(entry, dict) else ():
-            if isinstance(value, Tensor) and is_plain(value):
+            if isinstance(value, Tensor) and can_be_kept(value):
                 found.setdefault(name, {})[str(key)] = table.add(value)
             elif type(value) in (int, float):
                 found.setdefault(name, {})[str(key)] = value
@@ -67,7 +67,7 @@ def _of_batch(batch: BatchData, start: PassStart, table: TensorTable) -> StoredB
     return StoredBatch(
         indices=int(given) if isinstance(given, Integral) else as_numbers(given),
         random_state=random_state.as_text(batch.random_state),
-        values={path: table.add(tensor) for path, tensor in values.items() if is_plain(tensor)},
+        values={path: table.add(tensor) for path, tensor in values.items() if can_be_kept(tensor)},
     )
 
 

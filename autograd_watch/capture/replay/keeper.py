@@ -12,7 +12,7 @@ from autograd_watch.capture.core.distributed import several_ranks
 from autograd_watch.capture.core.step_data import Finiteness
 from autograd_watch.capture.params.param_set import OptimizerSource
 from autograd_watch.capture.replay import description, model_state
-from autograd_watch.capture.replay.model_state import ModelState, is_plain
+from autograd_watch.capture.replay.model_state import ModelState, can_be_kept
 from autograd_watch.capture.replay.tensor_table import TensorTable, is_finite
 from autograd_watch.capture.step.loss import LossAccumulator
 from autograd_watch.capture.step.tracker import OpenStep, OptimizerTracker
@@ -140,7 +140,7 @@ def _refuse_what_cannot_be_replayed(tracker: OptimizerTracker) -> None:
 
 
 def _has_sound_weights(model: ModelState) -> bool:
-    return all(is_finite(tensor) for tensor in model.parameters.values() if is_plain(tensor))
+    return all(is_finite(tensor) for tensor in model.parameters.values() if can_be_kept(tensor))
 
 
 def _describe(

@@ -41,7 +41,7 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def is_plain(tensor: Tensor) -> bool:
+def can_be_kept(tensor: Tensor) -> bool:
     """Return whether the tensor's values are ordinary memory, which can be kept and restored."""
     is_dense = tensor.layout == torch.strided and not tensor.is_quantized
     return has_values(tensor) and is_dense and (in_memory(tensor) or not tensor.numel())

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from autograd_watch.capture.core.call_tracer import CallListener, CallTracer
 from autograd_watch.capture.core.patches import Patches
+from autograd_watch.capture.params.readable import is_dense
 from autograd_watch.capture.probes import graph
 from autograd_watch.capture.probes.gradient_stops import GradientStops
 from autograd_watch.capture.probes.invariants import checkpoints
@@ -178,7 +179,7 @@ class LoopProbes:
             return
         weights = [t for t in params.layout.parameters() if id(t) in shared and t.requires_grad]
         weight = max(weights, key=lambda tensor: (tensor.numel(), id(tensor)), default=None)
-        if weight is not None and checkpoints.is_plain(weight):
+        if weight is not None and is_dense(weight):
             report = partial(self._events.report_to, tracker.stream)
             self._shared.after_update((id(tracker), tracker.source.kind), weight, report)
 
@@ -215,5 +216,5 @@ def _trained_parameters(tracker: OptimizerTracker) -> dict[str, Tensor]:
     return {
         tracker.stream.description.names[positions[id(tensor)]]: tensor
         for tensor in layout.parameters()
-        if tensor.requires_grad and id(tensor) in positions and checkpoints.is_plain(tensor)
+        if tensor.requires_grad and id(tensor) in positions and is_dense(tensor)
     }

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from autograd_watch.capture.params.readable import has_values, in_memory
+from autograd_watch.capture.params.readable import is_dense
 
 _DEEPEST = 4
 
@@ -41,20 +40,16 @@ def tensors_in(value: object, depth: int = _DEEPEST) -> Iterator[Tensor]:
     """Yield the tensors in what is being saved, without an optimizer's state."""
     kind = type(value)
     if isinstance(value, Tensor):
-        if is_plain(value):
+        if is_dense(value):
             yield value
     elif isinstance(value, Module):
-        yield from filter(is_plain, Module.parameters(value))
+        yield from filter(is_dense, Module.parameters(value))
     elif depth and isinstance(value, dict) and not dict.__contains__(value, "param_groups"):
         for item in list(dict.values(value)):
             yield from tensors_in(item, depth - 1)
     elif depth and kind in (list, tuple):
         for item in value[:1000]:  # type: ignore[index]
             yield from tensors_in(item, depth - 1)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return has_values(tensor) and tensor.layout == torch.strided and in_memory(tensor)
 
 
 def _place(tensor: Tensor) -> int:
