@@ -52,7 +52,10 @@ def known(figure: Later[T]) -> T:
 
 
 def on_host(tensor: Tensor) -> Pending[NDArray[Any]]:
-    """Return the pending values of `tensor`, which must not change until its step has ended."""
+    """Return the pending values of `tensor`, which must not change until its step has ended.
+
+    It must be float64, or hold integer counts: see how `transit` tells that values have arrived.
+    """
     copy = HostCopy([tensor.reshape(-1)], tensor.shape)
     return Pending([copy], copy.result)
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import autograd_watch
 from autograd_watch.capture.probes.nonfinite import outline, saved_tensor_monitor
+from autograd_watch.measure import transit
 from tests.benchmarks.scorecard import tasks
 from tests.support.devices import StandIn
 from tests.support.marks import needs_saved_tensors
@@ -160,3 +161,16 @@ def test_flags_keep_no_activation_or_model_alive(watch, monkeypatch):
     del output, model, optimizer
     gc.collect()
     assert [reference() for reference in held] == [None, None]
+
+
+def test_a_loss_that_arrives_during_the_walk_lifts_the_budget(watch, monkeypatch):
+    def arrives_when_asked_again(scalar):
+        scalar.asked = getattr(scalar, "asked", 0) + 1
+        return value(scalar) if scalar.asked > 1 else None
+
+    value = transit.AsyncScalar.value
+    StandIn(monkeypatch, "idle")
+    monkeypatch.setattr(transit.AsyncScalar, "value", arrives_when_asked_again)
+    monkeypatch.setattr(saved_tensor_monitor, "BUDGET", 10)
+    (finding,) = findings(watch, FAULTS["log"][1])
+    assert (finding.numbers["operation"], finding.numbers["observed"]) == ("log", True)

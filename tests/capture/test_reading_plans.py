@@ -78,3 +78,43 @@ def test_the_budget_holds_when_batches_grow():
     for rows in (2, 20, 200):
         reading = read(monitor, model(rows=rows), budget=500)
         assert 0 < sum(tensor.numel() for tensor in reading.tensors) <= 500
+
+
+def test_experts_that_were_idle_when_the_plan_was_made_are_read_apart():
+    def loss(sizes):
+        parts = model.layers[0](torch.randn(8, 6)).split(sizes)
+        return torch.cat([model.layers[1](part) for part in parts]).square().sum()
+
+    model, monitor = Stack(), SavedTensorMonitor()
+    read(monitor, loss([8, 0, 0, 0]))
+    reading = read(monitor, loss([2, 2, 2, 2]))
+    pairs = zip(reading.outline.values, reading.places, strict=True)
+    inputs = [reading.tensors[place] for (_, role, *_), place in pairs if role == "mat1"]
+    assert len({each.data_ptr() for each in inputs}) == 5
+
+
+@pytest.mark.parametrize("operand", ["weight", "mask"])
+def test_an_operand_that_becomes_a_float_is_read(operand):
+    def loss(weight=None, mask=True):
+        scores = model.layers[0](torch.randn(4, 6)) * (torch.ones(6, dtype=torch.bool) * mask)
+        return nn.functional.cross_entropy(scores, torch.arange(4), weight)
+
+    model, monitor = Stack(), SavedTensorMonitor()
+    read(monitor, loss())
+    later = loss(**{operand: torch.rand(6)})
+    assert described(read(monitor, later)) == described(read(SavedTensorMonitor(), later))
+
+
+def test_an_input_that_requires_a_gradient_needs_no_new_plan():
+    model, monitor = Stack(), SavedTensorMonitor()
+    losses = [model.layers[0](torch.randn(4, 6).requires_grad_()).exp().sum() for _ in range(2)]
+    first, second = (read(monitor, loss) for loss in losses)
+    assert second.outline.values is first.outline.values
+    assert described(second) == described(read(SavedTensorMonitor(), losses[1]))
+
+
+@pytest.mark.parametrize("budget", range(20, 200, 15))
+def test_a_tensor_that_is_read_twice_is_counted_twice(budget):
+    hidden = Stack().layers[0](torch.randn(8, 6))
+    reading = read(SavedTensorMonitor(), (hidden * hidden.detach() * hidden).sum(), budget)
+    assert sum(tensor.numel() for tensor in reading.tensors) <= budget

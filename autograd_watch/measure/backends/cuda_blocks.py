@@ -96,7 +96,7 @@ def _view(memory: Tensor, dtype: torch.dtype, shape: torch.Size) -> Tensor:
 
 
 @cache
-def _edges(device: torch.device, dtype: torch.dtype) -> Tensor:
+def _edges(device: torch.device, dtype: torch.dtype, stream: int) -> Tensor:
     """Return the greatest value of this type in each slot. `bucketize` puts a NaN past the last."""
     upper = bins.bounds(BINS)[1]
     upper = np.where(BINS > 0, np.nextafter(upper, 0), upper)
@@ -107,7 +107,7 @@ def _edges(device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 @cache
-def _row_offsets(device: torch.device) -> Tensor:
+def _row_offsets(device: torch.device, stream: int) -> Tensor:
     """Return what is added to each row's slots, so that all rows can be counted at once."""
     offsets = torch.arange(0, _MOST_ROWS * SLOTS, SLOTS, dtype=torch.int32, device="cpu")
     return _send(offsets.unsqueeze(1), device)
@@ -121,11 +121,13 @@ def _send(constant: Tensor, device: torch.device) -> Tensor:
 
 def _count(x: Tensor, slots: Tensor) -> Tensor:
     """Return how many of each row's values fall into each slot. This overwrites `slots`."""
-    torch.bucketize(x, _edges(x.device, x.dtype), out_int32=True, out=slots)
+    # Each stream has constants of its own, since another stream's may not have been filled yet.
+    stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
+    torch.bucketize(x, _edges(x.device, x.dtype, stream), out_int32=True, out=slots)
     rows = len(slots)
     size = rows * SLOTS
     if rows > 1:
-        slots += _row_offsets(slots.device)[:rows]
+        slots += _row_offsets(slots.device, stream)[:rows]
     if slots.is_cuda and torch_compat.allows_integer_histc():  # A CPU takes no integers.
         return torch.histc(slots, size, 0, size).view(rows, SLOTS)
     every = torch.arange(size + 1, dtype=slots.dtype, device=slots.device)

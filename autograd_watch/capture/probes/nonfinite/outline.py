@@ -6,7 +6,7 @@ tuples of numbers and names, which the garbage collector stops tracking, and is 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class Source(NamedTuple):
 
     node: int  # For `LOSS`, its place among the losses.
     name: str
-    unwanted: int | None = None  # Only for a guard, which is computed from that tensor.
+    unwanted: int | None = None  # If set, what is read is `guard(..., tensor, unwanted)`.
 
 
 @dataclass
@@ -70,6 +70,11 @@ class Outline:
     @property
     def shape(self) -> graph_lines.Shape:
         return tuple((name, operands) for name, *_, operands in self.nodes)
+
+    def with_parameters(self, parameters: Sequence[Tensor]) -> "Outline":
+        """Return the outline of the same graph with other tensors as its leaves."""
+        identities = [(id(each), each.dim()) for each in parameters]
+        return replace(self, parameters=WeakTensors(parameters), identities=identities)
 
     def operations(self, readings: Sequence[Tensor | float | None] = ()) -> list[Operation]:
         """Build the graph of `Operation`s, and return its roots.
@@ -126,7 +131,7 @@ class OutlineBuilder:
         self.tensors: list[Tensor] = []
         self.sources: list[Source] = []  # One for each of `tensors`.
         self.settings: list[tuple[int, str, Any]] = []  # Operands that the outline depends on.
-        self.packed: list[tuple[int, str]] = []  # Saved tensors that cannot be read.
+        self.absent: list[tuple[int, str]] = []  # Saved tensors that are not among the values.
 
     def add_nodes(self, give_up: Callable[[], bool] = never) -> bool:
         """Add the graph's shape to the outline. Return False if `give_up` cut that short."""
@@ -177,8 +182,8 @@ class OutlineBuilder:
         name, *_, operands = self.outline.nodes[at]
         found = saved.by_name(node)
         if not graph.is_custom(node):
-            missing = (each for each in saved.names(type(node)) if each not in found)
-            self.packed += [(at, each) for each in missing if saved.is_packed(node, each)]
+            names = saved.names(type(node))
+            self.absent += [(at, each) for each in names if not can_hold_nan(found.get(each))]
         for role, tensor in found.items():
             if role in saved.OUTPUTS:
                 self._add(at, OUTPUT, tensor, at, Source(at, role))
@@ -209,7 +214,7 @@ class OutlineBuilder:
 
     def _add(self, at: int, role: str, tensor: Tensor, maker: int | None, source: Source) -> None:
         """Add a floating-point tensor. A view of a parameter is added as the whole parameter."""
-        if not (tensor.is_floating_point() or tensor.is_complex()):
+        if not can_hold_nan(tensor):
             return
         place = None
         if maker == OUTSIDE and isinstance(whole(tensor), Parameter):
@@ -224,6 +229,10 @@ class OutlineBuilder:
         self._parameters.append(parameter)
         self.outline.identities.append((id(parameter), parameter.dim()))
         return len(self._parameters) - 1
+
+
+def can_hold_nan(tensor: Tensor | None) -> bool:
+    return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def whole(tensor: Tensor) -> Tensor:

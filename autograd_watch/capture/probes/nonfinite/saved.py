@@ -49,11 +49,6 @@ def tensor(node: graph.Node, name: str) -> Tensor | None:
     return found if found is not None and in_memory(found) else None
 
 
-def is_packed(node: graph.Node, name: str) -> bool:
-    """Return whether checkpointing or offloading has taken this saved tensor out of our reach."""
-    return getattr(getattr(node, RAW_SAVED + name), "unpack_hook", None) is not None
-
-
 def constant_factor(grad_fns: Sequence[graph.Node]) -> float | None:
     """Return what a loss was last multiplied by, if that is a number.
 

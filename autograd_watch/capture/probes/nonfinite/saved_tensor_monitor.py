@@ -33,7 +33,10 @@ BUDGET = 1 << 26
 
 _THOROUGH_PASSES = 200  # This many passes have no budget, once the budget has hidden an origin.
 _MOST_IN_A_ROW = 8  # After this many non-finite passes in a row, tracing more would show nothing.
-_MOST_PLANS = 8
+_MOST_PLANS = 8  # How many are kept.
+_PLANS_ALWAYS_FINISHED = (
+    8  # Later passes gain from those. If more are needed, graphs keep changing.
+)
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,11 @@ class SavedTensorMonitor:
 
         reading = None
         if torch_compat.SHOWS_SAVED_TENSORS:
-            is_thorough = self._thorough_passes_left or _is_known_nonfinite(async_loss)
-            reading = self.read(roots, grad_fns, math.inf if is_thorough else BUDGET, is_needless)
+            if not self._thorough_passes_left:
+                reading = self.read(roots, grad_fns, BUDGET, is_needless)
+            # The loss may have arrived meanwhile. If it is not finite, everything is worth reading.
+            if self._thorough_passes_left or _is_known_nonfinite(async_loss):
+                reading = self.read(roots, grad_fns, math.inf, is_needless)
         own = None if reading is None else reading.outline
         if own is None and (wants_outline or not is_needless()):
             own = outline.of(grad_fns)
@@ -118,7 +124,7 @@ class SavedTensorMonitor:
         if reading is not None:
             return reading
         self._plans_begun += 1
-        if self._plans_begun <= _MOST_PLANS:  # Later passes will gain, unless graphs keep changing.
+        if self._plans_begun <= _PLANS_ALWAYS_FINISHED:
             give_up = never
         builder = OutlineBuilder(grad_fns)
         if not (builder.add_nodes(give_up) and builder.add_values(roots, give_up)) or give_up():
