@@ -1,6 +1,7 @@
 """Some units have not fired for 50 steps: their rows of the gradient are zero, and so are their
-columns in the next layer's. It is a note from half of a layer, a warning from three quarters, and
-an error for all. Lower the learning rate, check the biases, or use LeakyReLU or GELU.
+columns in the next layer's. It is a note if half of a layer is dead, a warning if three quarters
+are, and an error if all are. Lower the learning rate, check the biases, or use
+LeakyReLU or GELU.
 
 ```diff
 -nn.init.constant_(model[2].bias, -1.0)

@@ -178,7 +178,7 @@ class LossRelapse(EvidenceCheck[Magnitudes]):
         assert best is not None
         assert self._began is not None
         loss = self.history.recent_loss(_BLOCKS_IN_A_LEVEL)
-        message = f"the loss rose from {best.loss:.3g} to {loss:.3g} and has stayed there."
+        message = f"the loss rose from {best.loss:.3g} to {loss:.3g} and stayed high."
         numbers: dict[str, object] = {"loss_before": best.loss, "loss": loss}
         advice = "If the task has not become harder, lower the learning rate."
         has_rate_climbed = self._began.lr > _RATE_CLIMBED * best.peak_lr

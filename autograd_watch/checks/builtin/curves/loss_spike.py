@@ -1,5 +1,6 @@
-"""The loss has jumped by twice as much as it had fallen so far, which is a note. It is a warning if
-it has jumped by 30 times as much, or is still up 50 steps later. Look at the batch that it names.
+"""The loss has jumped by twice as much as it had fallen so far, which is a note. For example, it
+had fallen from 3 to 2, and has jumped above 4. It is a warning if it has jumped by 30 times as
+much, or is still up 50 steps later. Look at the batch that it names.
 
 ```diff
  def after_epoch(epoch):

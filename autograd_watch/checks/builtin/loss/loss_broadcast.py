@@ -1,5 +1,5 @@
 """Outputs and targets have different shapes, so N outputs have become N by N differences, which are
-then only averaged. A kernel, a hinge or a softmax over the pairs is taken to be meant.
+then only averaged. A kernel, a hinge or a softmax over the pairs is assumed to be intentional.
 
 ```diff
  def criterion(x, y):

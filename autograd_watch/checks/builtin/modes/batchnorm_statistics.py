@@ -1,4 +1,4 @@
-"""BatchNorm's running statistics will not do for evaluation. It is a warning if they hold NaN, if
+"""BatchNorm's running statistics are unfit for evaluation. It is a warning if they hold NaN, if
 the momentum is 0.9 or more, if a channel has at most 4 values in a batch, or if over half of the
 initial statistics are left at the end. It is a note if they change in a frozen layer or during
 evaluation, or if `eps` is 0.1 or more.

@@ -1,6 +1,6 @@
-"""The learning rate stays under a tenth of the one that you gave. It is a warning if a warm-up
-rises only every 10 steps or more and needs over 50 rises, and otherwise a note. Step the scheduler
-as often as it expects.
+"""The learning rate stays under a tenth of the one that you gave. That is a note. It is a warning
+if a warm-up seems to be stepped once an epoch instead of once a step: the rate rises at most every
+10 steps, and needs over 50 such rises. Step the scheduler as often as it expects.
 
 ```diff
  warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1e-3, total_iters=100)

@@ -1,6 +1,6 @@
-"""For 80 steps, weight decay has rivalled the gradient. The weights are under 60% of their first
-size, and the loss is still over 35% of its first value. Adam adds the decay to the gradient, and
-AdamW does not.
+"""For 80 steps, weight decay has been about as large as the gradient. The weights are under 60% of
+their first size, and the loss is still over 35% of its first value. Adam adds the decay to the
+gradient, and AdamW does not.
 
 ```diff
 -optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, weight_decay=0.1)
