@@ -189,7 +189,10 @@ function drawLayer() {
       // In a comparison, both runs' histograms of one kind share their axis.
       sharing: panels
         .filter((each) => each.panel.kind === panel.kind)
-        .map((each) => ({ history: each.history, chosen: atOrBefore(each.panel.steps, steps[at]) })),
+        .map((each) => ({
+          history: each.history,
+          chosen: atOrBefore(each.panel.steps, steps[at]),
+        })),
     };
     drawHistograms(canvas, { history, steps: panel.steps, chosen, ...drawing });
     caution.textContent = finiteOnly(figures);
