@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
-import numpy as np
-
 from autograd_watch.checks.context import (
     CrossEntropy,
     GraphSummary,
@@ -19,6 +17,7 @@ from autograd_watch.checks.context import (
     TargetSize,
 )
 from autograd_watch.checks.excuses import Opponents, Targets, TermWeights
+from autograd_watch.checks.growth import first_growth
 from autograd_watch.checks.known_lines import KnownLines
 from autograd_watch.checks.names import as_declared, module_of
 from autograd_watch.checks.silent_tensors import SILENT_BLOCKS, Silence, SilentTensors
@@ -35,7 +34,6 @@ WINDOW = 200
 _RATE_FINDER_STEPS = 15
 _ZERO_BY_DESIGN = 1e-3  # A first loss that is this small beside its gradient is meant to be zero.
 _HELD_STILL = 1e-3  # A group's learning rate, as a share of the highest group's.
-_GROWN = 10  # A tensor's gradient norm, in units of its usual one.
 
 
 @dataclass(frozen=True)
@@ -166,20 +164,8 @@ class History:
 
     def first_to_grow(self, since: int) -> list[str]:
         """Name the tensor whose gradient first grew far beyond its size before that step."""
-        size = len(self.description.names)
-        steps = [step for step in self.steps if step.finite and len(step.norms) == size]
-        if not steps:
-            return []
-        before = [step.norms for step in steps if step.step < since] or [steps[0].norms]
-        usual = np.median(before, axis=0).astype(np.float64)
-        # Some gradients are zero but for rounding, and their ratios mean nothing.
-        usual = np.maximum(usual, 1e-3 * usual.max())
-        if not usual.max() > 0:
-            return []
-        for step in steps:
-            if step.step >= since and (growth := step.norms / usual).max() >= _GROWN:
-                return [self.name(int(growth.argmax()))]
-        return []
+        growth = first_growth(self.steps, since, len(self.description.names))
+        return [] if growth is None else [self.name(next(iter(growth.ratios)))]
 
     # The model and the optimizer. A tensor is given by its position in `description.names`.
 

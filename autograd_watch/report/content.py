@@ -1,8 +1,8 @@
 """Builds the data that the report's page shows, with the hint that explains each chart.
 
 The result is JSON for the scripts in `web/`, except that arrays are `Numbers`. A `Track` is the
-thinned history of one stream, that is, of one optimizer. An `Incident` is the steps around a
-finding, which are kept unthinned.
+thinned history of one stream, that is, of one optimizer. An incident, or `CloseUp`, is the steps
+around a finding, which are kept unthinned.
 """
 
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from autograd_watch.checks.engine.coverage import Checked
-from autograd_watch.checks.engine.incidents import Incident
 from autograd_watch.core.console import count
-from autograd_watch.report import explanations
-from autograd_watch.report.digest import Digest, Track, columns_for
+from autograd_watch.report import close_ups, explanations
+from autograd_watch.report.close_ups import CloseUp
+from autograd_watch.report.digest import Digest, Track
 from autograd_watch.report.histograms import MEASURES
 from autograd_watch.report.packing import Numbers
 from autograd_watch.report.report_data import ReportData
@@ -34,8 +34,6 @@ _CURVE_BITS = 20  # Four digits.
 _FIGURE_BITS = 16  # Three digits.
 _CELL_BITS = 8  # Two digits.
 _BAR_BITS = 4  # A histogram's bars are only drawn.
-_INCIDENT_CELLS = 200_000  # Heat map cells for all incidents together.
-_INCIDENT_STEPS = 80  # The most steps that one incident shows.
 _MOST_ABANDONED = 20  # Restarts whose abandoned curves are drawn.
 _ENDS = "highest", "lowest"
 
@@ -110,20 +108,12 @@ def of_run(data: ReportData) -> Data:
     notices = list(digest.notices.values())
     if digest.left_out:
         notices.append(f"the journal has {count(digest.left_out, 'more stream')}.")
-    tensors = sum(len(track.positions()) for track in digest.tracks)
-    room = _INCIDENT_CELLS * sum(track.share for track in digest.tracks)
-    width = min(_INCIDENT_STEPS, columns_for(tensors * len(data.incidents), room))
     journal = None if digest.start is None else digest.start.journal
-    streams = []
-    for track in digest.tracks:
-        own = [
-            _trimmed(incident, width, track)
-            for incident in data.incidents
-            if digest.track(incident.finding.journal, incident.finding.stream) is track
-            and incident.finding.code not in track.options.ignore
-            and track.is_current(incident.finding.journal, incident.finding.step)
-        ]
-        streams.append(of_track(track, own, digest.notices))
+    around_findings = close_ups.of_run(data)
+    streams = [
+        of_track(track, [each for each in around_findings if each.track is track], digest.notices)
+        for track in digest.tracks
+    ]
     return {
         "title": data.name + (f", trial {trial.number} ({trial.state})" if trial else ""),
         "script": data.script,
@@ -168,18 +158,7 @@ def _finding(finding: Finding, digest: Digest) -> Data:
     }
 
 
-def _trimmed(incident: Incident, width: int, track: Track) -> Incident:
-    """Return the incident with at most `width` steps, two thirds of them before its finding.
-
-    Steps that were done again after a restart are left out.
-    """
-    at = sum(step.step < incident.finding.step for step in incident.steps)
-    steps = incident.steps[max(0, at - width * 2 // 3) : at + width // 3]
-    journal = incident.finding.journal
-    return replace(incident, steps=[step for step in steps if track.is_current(journal, step.step)])
-
-
-def of_track(track: Track, incidents: Sequence[Incident], notices: dict[str, str]) -> Data:
+def of_track(track: Track, incidents: Sequence[CloseUp], notices: dict[str, str]) -> Data:
     """Return the page's data for one stream. `notices` are the run's warnings, by name."""
     description = track.description
     positions = track.positions()
@@ -219,7 +198,7 @@ def of_track(track: Track, incidents: Sequence[Incident], notices: dict[str, str
         "marks": marks(track, notices),
         "epochs": track.metrics.epochs,
         "maps": maps,
-        "incidents": [_incident(track, incident) for incident in incidents if incident.steps],
+        "incidents": list(map(_incident, incidents)),
         "panels": list(filter(None, panels)),
         "thinned": thinned(track),
     }
@@ -367,13 +346,24 @@ def _cells(cells: Cells) -> Data:
     return {"first": Numbers(cells.first), "last": Numbers(cells.last), "values": values}
 
 
-def _incident(track: Track, incident: Incident) -> Data:
-    """Return an incident's heat map of gradient RMS, with one column for each step."""
-    grid = Grid(len(incident.steps) + 1)
-    for step in incident.steps:
+def _incident(close_up: CloseUp) -> Data:
+    """Return a close-up's heat map of gradient RMS, with one column for each step."""
+    track = close_up.track
+    grid = Grid(len(close_up.steps) + 1)
+    for step in close_up.steps:
         grid.add(step.step, track.rms_of(step))
-    finding = incident.finding
-    return {"code": finding.code, "step": finding.step} | _cells(grid.cells(track.positions()))
+    incident = {"code": close_up.code, "step": close_up.step, "firstToMove": _movers(close_up)}
+    return incident | _cells(grid.cells(track.positions()))
+
+
+def _movers(close_up: CloseUp) -> Data | None:
+    """Return the step at which tensors first moved, and the row and the ratio of each."""
+    moved = close_up.first_to_move
+    if moved is None:
+        return None
+    rows = {position: row for row, position in enumerate(close_up.track.positions())}
+    shown = [[rows[at], ratio] for at, ratio in moved.ratios.items() if at in rows]
+    return {"step": moved.step, "rows": shown}
 
 
 def panel(track: Track, kind: str, label: str) -> Data | None:

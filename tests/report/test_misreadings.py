@@ -182,3 +182,46 @@ def test_the_labels_of_a_low_chart_do_not_overlap(show):
     page.wait_for_function("() => Object.keys(heights).length > 1")
     heights = sorted(page.evaluate("Object.values(heights)"))
     assert min(below - above for above, below in itertools.pairwise(heights)) >= 11
+
+
+def runaway_step(at):
+    """The small tensor grows most, and the loss spikes some steps after it has begun to rise."""
+    growth = 1.5 ** max(0, at - 249)
+    wide = 0.01 if at < 180 else 1.0  # Only against its early size does it grow the most.
+    norms = wide * growth, 0.1 * growth**1.2
+    loss = (0.1 + 0.9**at) * growth
+    return runs.step(at, *norms, loss=loss, grad_norm=math.hypot(*norms))
+
+
+@pytest.mark.slow
+def test_the_steps_around_a_finding_bear_its_name_and_rank_its_layer_first(show):
+    data = replay([runs.start(), runs.stream("wide", "small"), *map(runaway_step, range(300))])
+    (finding,) = data.findings
+    assert (finding.code, finding.where) == ("divergence", ["small"])
+    assert [incident.finding.code for incident in data.incidents] == ["gradient-spike"]
+    page = show(render(data))
+    page.locator("#findings button").click()
+    label = f"Around step {finding.step}, divergence"
+    expect(page.locator("#span option:checked")).to_have_text(label)
+    expect(page.locator("#span")).not_to_contain_text("spike")
+    expect(page.locator("#leads")).to_contain_text("First to move, at step 254:small 11")
+
+
+@pytest.mark.slow
+def test_two_findings_a_few_steps_apart_have_each_their_own_first_to_move(show):
+    def loss(model, now):
+        if now == 100:
+            model.hook = model.fc1.bias.register_hook(lambda gradient: gradient * 1e3)
+        elif now == 101:
+            model.hook.remove()
+        return runs.spoiling("fc2.weight", 110)(model, now)
+
+    runs.plain("run", 130, loss, settings={"lr": 1e-4})
+    page = show(runs.html("run"))
+    for code, leads in {
+        "nonfinite-backward": "at step 110:fc2.weight NaN or Inf",
+        "gradient-spike": "at step 100:fc1.bias",
+    }.items():
+        page.locator("#findings button", has_text=f": {code}").click()
+        expect(page.locator("#span option:checked")).to_contain_text(code)
+        expect(page.locator("#leads")).to_contain_text(leads)

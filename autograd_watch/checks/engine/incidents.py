@@ -1,7 +1,7 @@
 """Keeps the steps around each sudden fault, layer by layer, to show which layer moved first."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from autograd_watch.checks.history import WINDOW
 from autograd_watch.core.codes import INFO
@@ -20,6 +20,14 @@ class Incident:
     finding: Finding
     steps: list[records.Step]
     steps_to_come: int = _STEPS_AFTER
+    # The code and step of each sudden finding that began within these steps.
+    covered: set[tuple[str, int]] = field(default_factory=set)
+
+    def covers(self, finding: Finding) -> bool:
+        """Say whether that is one of the sudden findings that began within these steps."""
+        own = self.finding
+        is_same_stream = (finding.journal, finding.stream) == (own.journal, own.stream)
+        return is_same_stream and (finding.code, finding.step) in self.covered
 
 
 class Incidents:
@@ -42,15 +50,21 @@ class Incidents:
     def add_findings(self, record: records.Findings, journal: str) -> None:
         for stored in sorted(record.sudden, key=lambda stored: stored["found_at"]):
             finding = replace(Finding.from_dict(stored), journal=journal)
-            if self._has_room(finding) and not self._is_covered(finding):
+            if self._has_room(finding) and self._around(finding) is None:
                 self._keep(finding, stored["found_at"])
+            if (incident := self._around(finding)) is not None:
+                incident.covered.add((finding.code, finding.step))
 
     def _has_room(self, finding: Finding) -> bool:
         return len(self.found) < (_MOST_FOR_NOTES if finding.severity == INFO else _MOST_INCIDENTS)
 
-    def _is_covered(self, finding: Finding) -> bool:
-        own = (kept.steps for kept in self.found if kept.finding.stream == finding.stream)
-        return any(steps[0].step <= finding.step <= steps[-1].step for steps in own)
+    def _around(self, finding: Finding) -> Incident | None:
+        """Return the first incident that has the finding's step."""
+        for kept in self.found:
+            has_step = kept.steps[0].step <= finding.step <= kept.steps[-1].step
+            if has_step and kept.finding.stream == finding.stream:
+                return kept
+        return None
 
     def _keep(self, finding: Finding, found_at: int) -> None:
         recent = self._recent.get(finding.stream, ())

@@ -22,10 +22,14 @@ function treeOf(map) {
   );
 }
 
-// Returns the incident that covers all the steps in view, if any.
+// Returns an incident that covers all the steps in view, if any. They can overlap, so the one that
+// the reader chose last is preferred.
 function incidentInView() {
   const [first, last] = view.range;
-  return view.stream.incidents.find((each) => each.first[0] <= first && last <= each.last.at(-1));
+  const covering = view.stream.incidents.filter(
+    (each) => each.first[0] <= first && last <= each.last.at(-1),
+  );
+  return covering.find(({ step }) => step === view.incidentStep) ?? covering[0];
 }
 
 // Returns whether a name in a finding, which can be a module's, covers this tensor or output.
@@ -321,12 +325,14 @@ function drawMapLegend() {
 function drawLeads() {
   const { map, cells, names } = shownMap;
   const leads = emptied("leads");
-  const moved = cells === map ? null : firstMovers(cells, names);
-  const rows = moved?.rows ?? (map.scale === "ratio" ? [] : oddRows(map, names, map.scale));
+  const moved = cells === map ? null : (cells.firstToMove ?? { rows: [] });
+  const rows =
+    moved?.rows.map(([row, ratio]) => [row, ratio === null ? "NaN or Inf" : times(ratio)]) ??
+    (map.scale === "ratio" ? [] : oddRows(map, names, map.scale));
   if (!rows.length) return;
-  if (moved?.failed > 1) {
+  if (rows.length > 1 && moved?.rows[0][1] === null) {
     // Several became NaN or Inf at once, so none of them can be singled out.
-    const which = moved.failed === names.length ? "All" : `${whole(moved.failed)} of the`;
+    const which = rows.length === names.length ? "All" : `${whole(rows.length)} of the`;
     const text = `${which} ${whole(names.length)} tensors became NaN or Inf together`;
     element("b", leads, `${text}, at step ${whole(moved.step)}.`);
     return;

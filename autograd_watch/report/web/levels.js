@@ -143,24 +143,4 @@ function oddRows(cells, names, scale) {
   });
 }
 
-// Finds an incident's first step at which any row is ten times its usual size, or is NaN or Inf.
-// Returns that `step`, its `rows` as [row, words], and how many of them `failed` with NaN or Inf.
-function firstMovers(cells, names) {
-  const usual = baseline(cells, names, "usual");
-  const columns = cells.first.length;
-  const floor = 1e-3 * quantile(usual.filter(usable), 1); // Smaller values are rounding errors.
-  for (let column = countUpTo(cells.first, cells.step - 1); column < columns; column++) {
-    const moved = names
-      .map((_, row) => [row, cells.values[row * columns + column], usual[row * columns]])
-      .filter(([, value, size]) => Number.isNaN(value) || value >= 10 * Math.max(size, floor))
-      .map(([row, value, size]) => [row, Number.isNaN(value) ? Infinity : value / size]);
-    // Gradients flow backwards, so of equals the last layer is nearest the cause.
-    moved.sort((a, b) => b[1] - a[1] || b[0] - a[0]);
-    const rows = moved.map(([row, ratio]) => [row, ratio < Infinity ? times(ratio) : "NaN or Inf"]);
-    const failed = moved.filter(([, ratio]) => ratio === Infinity).length;
-    if (rows.length) return { step: cells.first[column], rows, failed };
-  }
-  return { rows: [] };
-}
-
 const times = (ratio) => number(ratio, 2) + "×";

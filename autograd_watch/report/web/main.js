@@ -28,13 +28,16 @@ function showSteps(incident) {
   if (incident) byId("measure").selectedIndex = 0;
   byId("span").selectedIndex = 1 + view.stream.incidents.indexOf(incident);
   byId("against").value = incident ? "usual" : "nothing";
+  view.incidentStep = incident?.step ?? null;
   view.range = incident ? rangeOf(incident) : wholeRun();
 }
 
 // Opens a finding's stream, at its step and layer.
 function goToFinding(finding) {
   if (view.stream !== view.data.streams[finding.stream]) chooseStream(finding.stream);
-  showSteps(view.stream.incidents.find((each) => each.first.includes(finding.step)));
+  const { incidents } = view.stream;
+  const own = incidents.find(({ code, step }) => code === finding.code && step === finding.step);
+  showSteps(own ?? incidents.find((each) => each.first.includes(finding.step)));
   // A layer that is in no optimizer has no record, and its panel says so.
   const layer = layerOf(finding) ?? finding.where[0];
   const step = clamp(finding.step, ...wholeRun());
@@ -165,8 +168,8 @@ function chooseStream(index, keep = false) {
   describeRun();
   const span = emptied("span");
   element("option", span, "Whole run");
-  stream.incidents.forEach((each) =>
-    element("option", span, `Around step ${whole(each.step)}, ${each.code}`),
+  stream.incidents.forEach(({ step, code }) =>
+    element("option", span, `Around step ${whole(step)}${code && ", " + code}`),
   );
   element("option", span).hidden = true;
   if (!keep) byId("against").value = "nothing";

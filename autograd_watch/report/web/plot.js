@@ -4,7 +4,14 @@ const RIGHT_MARGIN = 14; // Room for the heat map's scroll bar, so that all char
 const FONT = "10px system-ui, sans-serif";
 
 // Everything that the reader has chosen. Change it through `update`.
-const view = { stream: null, findings: [], range: [0, 0], step: 0, layer: null };
+const view = {
+  stream: null,
+  findings: [],
+  range: [0, 0],
+  step: 0,
+  layer: null,
+  incidentStep: null,
+};
 const painters = []; // The functions that draw the page. Each script adds its own.
 
 // Applies changes to the view, and draws the page again.
