@@ -252,7 +252,7 @@ def _metric_charts(track: Track) -> list[Data]:
         is_main = name in validation[:1]
         overfits = "If it rises while the training loss falls, the model overfits."
         hint = overfits if is_main and metrics.is_loss(name) else ""
-        chart = {"key": f"metric {name}", "title": name, "hint": hint, "lines": [line("", curve)]}
+        chart = {"key": f"metric {name}", "title": name, "hint": hint, "lines": [_sampled(curve)]}
         charts.append(chart | {"further": not is_main})
     for at, (name, curve) in enumerate(track.metrics.terms.items()):
         hint = f"Its value before weighting. {_weight_in_words(track.metrics.term_weights[name])}"
@@ -260,8 +260,13 @@ def _metric_charts(track: Track) -> list[Data]:
             hint = "The loss, less its known terms. It may be a term that has no gradient."
         chart = {"key": f"term {name}", "title": f"Term: {name}", "hint": hint}
         if curve:
-            charts.append(chart | {"lines": [line("", curve)], "further": at >= _MOST_MAIN_TERMS})
+            charts.append(chart | {"lines": [_sampled(curve)], "further": at >= _MOST_MAIN_TERMS})
     return charts
+
+
+def _sampled(curve: Curve) -> Data:
+    """Return the line of a curve that has points only at the steps at which it was measured."""
+    return line("", curve) | {"sampled": True}
 
 
 def _magnitude_charts(track: Track) -> list[Data]:

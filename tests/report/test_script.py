@@ -3,9 +3,13 @@
 import argparse
 import math
 
+import pytest
 from playwright.sync_api import expect
 
 import autograd_watch
+from autograd_watch.report.page import render
+from autograd_watch.report.report_data import replay
+from autograd_watch.schema import records
 from tests.report import runs
 from tests.support.marks import needs_saved_tensors
 from tests.support.models import Net, loss_of, sgd
@@ -39,6 +43,20 @@ def test_terms_metrics_and_settings(show, tmp_path):
     names, values = (page.locator(f"#settings {tag}").all_text_contents() for tag in ("dt", "dd"))
     settings = dict(zip(names, values, strict=True))
     assert (settings["args.decay"], settings["args.note"]) == ("0.25", runs.AWKWARD)
+
+
+@pytest.mark.slow
+def test_after_its_last_sample_a_curve_gives_that_sample(show):
+    run = [runs.start(), runs.stream("w")]
+    for at in range(10):
+        run.append(runs.step(at, 1.0, loss=1.0))
+        if at in (2, 6):
+            values = [at / 8, 0.5 if at == 2 else math.nan]
+            run.append(records.LossTerms("Net", at, 0.0, ["task", "size"], [1.0, 1.0], values))
+    page = show(render(replay(run)))
+    expect(page.locator("#charts .value")).to_have_text(["1", "0.75 at 6", "NaN or Inf at 6"])
+    page.locator("#charts canvas").first.press("Home")
+    expect(page.locator("#charts .value")).to_have_text(["1", "n/a", "n/a"])
 
 
 def test_a_comparison_opens_with_the_settings_that_differ(show, tmp_path):

@@ -78,16 +78,14 @@ function stepNear(chart, x) {
   return best === null ? axis.step(x) : steps[best];
 }
 
-// Returns a line's value at a step, as text. A thinned line may lack that step, and the text then
-// names the nearest one.
-function valueAt({ steps, values }, step) {
-  if (!steps.length) return "n/a";
+// Returns a line's value at a step, as text. A line that is thinned or only sampled may lack that
+// step, and the text then names the nearest one. In a sampled line, a NaN is not a gap but a value.
+function valueAt({ steps, values, sampled }, step) {
   const at = nearest(steps, step);
-  if (steps[at] === step) return number(values[at], 4);
-  const beyond = step < steps[0] || step > steps[steps.length - 1];
-  return beyond || Number.isNaN(values[at])
-    ? "n/a"
-    : `${number(values[at], 4)} at ${whole(steps[at])}`;
+  const isNaN = Number.isNaN(values[at]);
+  if (!(step >= steps[0]) || (isNaN && !sampled)) return "n/a";
+  const text = isNaN ? "NaN or Inf" : number(values[at], 4);
+  return steps[at] === step ? text : `${text} at ${whole(steps[at])}`;
 }
 
 // Returns the text for a line at a step: its value, or "NaN or Inf", and its label. Thinning can
