@@ -11,7 +11,8 @@ from pathlib import PurePosixPath
 
 PREFIX = "watch"  # Of the key of each metric and parameter.
 JOURNAL_TAG = "watch.journal"
-LAST_LOSS_TAG = "watch.last_loss"  # Unlike a metric, it can be NaN without hiding a chart.
+UNTIL_NAN = "_until_nan"  # It ends the key of the copy of a curve whose last value is NaN.
+LAST_LOSS_TAG = "watch.last_loss"
 BEST_VALIDATION_TAG = "watch.best_validation"
 VIEW = "autograd_watch"  # The id of the saved view that an experiment is given.
 

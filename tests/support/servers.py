@@ -1,6 +1,7 @@
 """A real MLflow server on loopback, and reading stores back."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -78,8 +79,10 @@ class Store:
         return {key for key in run.data.metrics if not key.startswith("system/")}
 
     def points(self, run, key):
+        """In order. Each NaN is `math.nan` itself, so that two lists of points can be equal."""
         history = self.client.get_metric_history(run.info.run_id, key)
-        return sorted((metric.step, metric.value) for metric in history)
+        ordered = sorted((each.step, math.isnan(each.value), each.value) for each in history)
+        return [(step, math.nan if is_nan else value) for step, is_nan, value in ordered]
 
     def values(self, run, key):
         return [value for _, value in self.points(run, key)]

@@ -1,6 +1,7 @@
 """Stores with limits. A gateway enforces each service's documented rule before a real server."""
 
 import json
+import math
 import os
 from collections import Counter
 from dataclasses import replace
@@ -72,7 +73,8 @@ class Job:
         assert list(stored.notices) == list(notices)
         assert stored.tensors().equals(local.tensors())
         finite = local.steps().dropna(subset="loss")
-        assert self.store.values(run, "watch/loss") == finite.loss.tolist()
+        last = [math.nan] if health == "error" else []
+        assert self.store.values(run, "watch/loss") == finite.loss.tolist() + last
 
 
 @pytest.fixture

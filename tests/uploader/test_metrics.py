@@ -119,7 +119,11 @@ def test_long_runs_are_thinned_but_keep_spikes_and_the_last_step(watch, server):
     assert store.points(run, "watch/nonfinite_steps")[:2] == [(0, 0), (2001, 1)]
     assert store.points(run, "watch/grad/nans") == [(0, 0), (2001, 21)]
     assert store.steps(run, "watch/layer_grad_norm/weight") == [0]
-    for key in store.own_keys(run):
+    assert store.points(run, "watch/loss") == [
+        *store.points(run, "watch/loss_until_nan"),
+        (2099, math.nan),
+    ]
+    for key in store.own_keys(run) - {"watch/loss"}:
         assert all(abs(value) < 1e300 for value in store.values(run, key)), key
 
 

@@ -182,6 +182,30 @@ def test_sync_never_sends_abandoned_steps(store):
 
 
 @in_each_store
+def test_a_result_that_ends_as_nan_is_nan_and_its_curve_is_kept_under_another_key(store):
+    losses = attempt(12, nan_at=[10])
+    add_epoch(3, accuracy=0.5, mended=math.nan)
+    add_epoch(11, accuracy=math.inf, mended=2.0, never=math.nan)
+    store.upload()
+    forget_upload_states()
+    store.sync()
+    finite = [(step, losses[step]) for step in range(10)]
+    assert store.points() == [*finite, (11, losses[11])]
+    assert store.points("watch/loss_until_nan") == finite
+    assert store.points("watch/epoch/accuracy_until_nan") == [(3, 0.5)]
+    latest = store.latest()
+    assert {key for key in latest if math.isnan(latest[key])} == {LOSS, "watch/epoch/accuracy"}
+    assert (latest["watch/epoch/mended"], "watch/epoch/never" in latest) == (2.0, False)
+
+    attempt(9, load=6, nan_at=[7])
+    store.upload()
+    assert math.isnan(store.latest()[LOSS])
+    losses = attempt(8, load=6, scale=2.0, crashes=False)
+    store.upload()
+    assert store.latest()[LOSS] == losses[7]
+
+
+@in_each_store
 def test_the_latest_values_are_the_restarts_though_the_store_has_abandoned_steps(store):
     diverge()
     store.upload()
@@ -203,6 +227,8 @@ def test_the_latest_values_are_the_restarts_though_the_store_has_abandoned_steps
 
     never_misled = Destination(Path("other").resolve().as_uri(), store.experiment)
     never_misled.sync()
+    # The first attempt's curve was copied when it ended with NaN, and MLflow cannot forget it.
+    assert latest.pop("watch/loss_until_nan") == dict(store.points())[9]
     assert latest == never_misled.latest()
 
 

@@ -13,6 +13,7 @@ from mlflow.entities import Run
 
 from autograd_watch.journal.reader import Reader
 from autograd_watch.schema import records
+from autograd_watch.uploader.mlflow import nonfinite_results
 from autograd_watch.uploader.mlflow.attempts import Attempts
 from autograd_watch.uploader.mlflow.journal_upload import JournalUpload
 from autograd_watch.uploader.mlflow.metrics import Metrics
@@ -74,18 +75,24 @@ class LatestValues:
     def correct(self, run: RemoteRun, metrics: Metrics) -> None:
         """Send corrections when a restart has its first values, and when it has ended.
 
-        Each one is a point that no step gave, so none are sent in between.
+        Each one is a point that no step gave, so none are sent in between. At the end of any run,
+        the results that are NaN or Inf are sent too.
         """
         ended = self._own.end is not None
         # In a run of the user's, the earlier attempt's journal may be on another machine.
         is_restart = len(self._parts) > 1 or any(self._own.first_steps.values())
-        if self._is_superseded or not is_restart or not (self._is_due or ended):
+        if self._is_superseded or not (self._is_due or ended):
             return
         if any(part.totals or part.layers for part in self._parts):
             return  # The store's latest values are about to change.
+        nans = self._own.series.nonfinite_results() if ended else {}
+        for nan in nans.values():
+            nonfinite_results.send(run, metrics, nan)
+        if not is_restart:
+            return
         # Until its end, the restart may yet give a key that only an abandoned attempt has.
         wanted = self._attempts.placeholders() if ended else {}
-        wanted |= self._attempts.latest() | self._own.latest_points
+        wanted |= self._attempts.latest() | self._own.latest_points | nans
         last_timestamp = max(part.last_timestamp for part in self._parts)
         metrics.send_corrections(_corrections(run.fetch(), wanted, last_timestamp))
         self._is_due = False

@@ -5,6 +5,7 @@ can be recognised. A change to which points they give needs a new version in `up
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -33,6 +34,7 @@ _MOST_TERMS = 24
 _MOST_GROUPS = 16
 _SCALARS = ("loss", "grad_norm", "lr", "grad_norm_clipped", "loss_scale", "last_loss")
 _SERIES_PER_POOL = 2
+_RESULTS = re.compile(r"(last_)?loss|(metric|epoch)/.*")  # The names by which runs are ranked.
 
 _Timed = (
     records.Step | records.Snapshot | records.Epoch | records.Logged | records.LossTerms | ModelNorm
@@ -114,6 +116,7 @@ class _StreamSeries:
         self._timer = _StepTimer()
         self.peak_lr: float | None = None
         self.pools = Pools(room)
+        self.nonfinite_results: dict[str, Point] = {}  # As in `Series`.
         self._accumulates = False
         self._groups_differ = False
         self._names = Names(longest=170)
@@ -140,9 +143,15 @@ class _StreamSeries:
         """Yield a point for each finite value, with the time and the step of the record `at`."""
         # MLflow stores Inf as a finite number, and hides any chart whose last value is NaN.
         for name, value in values.items():
-            if value is not None and math.isfinite(value):
-                key = f"{self.prefix}/{name}"
-                yield Point(key, float(value), int(at.time * 1000), at.step, at.stream)
+            if value is None:
+                continue
+            key = f"{self.prefix}/{name}"
+            point = Point(key, float(value), int(at.time * 1000), at.step, at.stream)
+            if math.isfinite(value):
+                self.nonfinite_results.pop(key, None)
+                yield point
+            elif _RESULTS.fullmatch(name):
+                self.nonfinite_results[key] = point._replace(value=math.nan)
 
     def step(self, step: records.Step) -> Iterator[Point]:
         """Yield a step's points, unless it is thinned out."""
@@ -282,6 +291,11 @@ class Series:
         self.params.setdefault(f"{PREFIX}/options/every", "auto")
         self.params[f"{PREFIX}/source"] = start.source
         self.params[f"{PREFIX}/versions"] = ", ".join(map(" ".join, start.versions.items()))
+
+    def nonfinite_results(self) -> dict[str, Point]:
+        """Return a NaN point for each loss or script's metric whose latest value is not finite."""
+        streams = self._streams.values()
+        return {key: point for each in streams for key, point in each.nonfinite_results.items()}
 
     def continue_from(self, earlier: "Series") -> None:
         """Take over the counts of the part before a restart, which has been read to its end."""
