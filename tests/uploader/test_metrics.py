@@ -18,7 +18,7 @@ from autograd_watch.journal.reader import Reader, find
 from autograd_watch.store import connection as store_module
 from autograd_watch.store import saved_view
 from autograd_watch.store.uris import is_at_least
-from autograd_watch.uploader.mlflow.findings_uploader import _COLOURS
+from autograd_watch.uploader.mlflow.run_colours import SHADES
 from autograd_watch.uploader.mlflow.series import Series
 from autograd_watch.uploader.sync import sync
 from tests.support.delivering import deliver
@@ -264,11 +264,21 @@ def test_only_an_experiment_of_ours_gets_the_view_and_only_a_run_of_ours_a_colou
     assert set(client.get_experiment_by_name("made by us").tags) == set(saved_view.tags())
     assert json.loads(saved_view.tags()[saved_view.KEY])["name"] == "Health"
     well, sick = (run.data.tags["mlflow.runColor"] for run in Store(server).runs("made by us"))
-    assert sick in _COLOURS["error"]
-    assert well in _COLOURS["ok"]
+    assert sick in SHADES["error"]
+    assert well in SHADES["ok"]
     os.environ["MLFLOW_RUN_ID"] = their_run
     autograd_watch.init(tracking_uri=server)
     train(model := Net(), sgd(model), 2)
     autograd_watch.finish()
     tags = client.get_run(their_run).data.tags
     assert ("watch.health" in tags, "mlflow.runColor" in tags) == (True, False)
+
+
+@pytest.mark.slow
+def test_runs_that_follow_each_other_have_different_colours(watch):
+    for _ in SHADES["ok"]:
+        train(model := Net(), sgd(model), 2)
+        autograd_watch.finish()
+        watch.options()
+    colours = [run.data.tags["mlflow.runColor"] for run in deliver(watch).runs()]
+    assert sorted(colours) == sorted(SHADES["ok"])

@@ -2,10 +2,8 @@
 
 import json
 import tempfile
-import zlib
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from mlflow.entities import RunTag
@@ -20,7 +18,7 @@ from autograd_watch.schema import findings, records
 from autograd_watch.schema.findings import Finding
 from autograd_watch.store import links
 from autograd_watch.store.keys import ARTIFACTS, FINDINGS, INCIDENTS, latest_copy
-from autograd_watch.uploader.mlflow import description
+from autograd_watch.uploader.mlflow import description, run_colours
 from autograd_watch.uploader.mlflow.artifacts import Artifacts
 from autograd_watch.uploader.mlflow.remote import RemoteRun
 
@@ -30,17 +28,6 @@ _UNSEEN_TAG = "watch.unseen"
 _END_TAG = "watch.end"
 _OPTIONAL_TAGS = {_UNSEEN_TAG, _END_TAG}  # They are deleted when there is nothing to say.
 _UNKNOWN = "unknown"
-
-# This tag colours the dot beside a run's name in MLflow's list, and the run's lines in charts.
-# A healthy run is given a colour too, because MLflow's own choice can be red.
-_COLOUR_TAG = "mlflow.runColor"
-# Each run has one of several shades, so that two lines can usually be told apart.
-_COLOURS = {
-    findings.ERROR: "#c8202f #7d0f1a #f0626e #b3125f #e03c1c".split(),
-    findings.WARNING: "#e08a00 #9a5b00 #f2c14a #c2a000".split(),
-    _UNKNOWN: ["#9aa0a6"],
-    "ok": "#0b62b8 #00795f #6a4fc2 #2aa1b3 #5b9c3a #27408b #7aa6e0 #5a6676".split(),
-}
 
 
 class FindingsUploader:
@@ -120,11 +107,9 @@ class FindingsUploader:
         if not self.owns_run or health == self._tags_sent.get(_HEALTH_TAG):
             return {}
         current = run.fetch() if self._tags_sent else run.as_found
-        replaceable = (None, *chain.from_iterable(_COLOURS.values()))
-        if current.data.tags.get(_COLOUR_TAG) not in replaceable:
+        if not run_colours.is_replaceable(current.data.tags.get(run_colours.TAG)):
             return {}
-        shades = _COLOURS[health]
-        return {_COLOUR_TAG: shades[zlib.crc32(run.id.encode()) % len(shades)]}
+        return {run_colours.TAG: run_colours.choose(run, health)}
 
     def describe(self, run: RemoteRun, report: str) -> None:
         """Update the run's description. `report` is the latest report's name in the store."""
