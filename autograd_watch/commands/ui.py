@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from autograd_watch.commands import common, live_view
 from autograd_watch.core import config, console
@@ -28,6 +28,13 @@ HELP = "start MLflow's UI and print the link to a run"
 
 _HOST = "127.0.0.1"
 _USUAL_PORTS = range(5000, 5020)
+
+
+class _Overview(NamedTuple):
+    """A page of MLflow's UI that lists an experiment's runs, and the words that introduce it."""
+
+    words: str
+    page: str
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -92,14 +99,14 @@ def _place(args: argparse.Namespace) -> dict[str, str]:
     return place
 
 
-def _print_hints(server: str, all_runs: str | None) -> None:
+def _print_hints(server: str, all_runs: _Overview | None) -> None:
     """Print the link to the overview of all runs, if there is one, and mention `--live`."""
     if all_runs is not None:
-        console.say(f"the health of all its experiment's runs: {server}/{all_runs}")
+        console.say(f"{all_runs.words}: {server}/{all_runs.page}")
     console.say("for a report that keeps up with a running run, add --live")
 
 
-def _find(args: argparse.Namespace) -> tuple[str, str, str | None]:
+def _find(args: argparse.Namespace) -> tuple[str, str, _Overview | None]:
     """Return the URI of the run's store, followed by the two results of `_pages`."""
     from autograd_watch.journal import lineage
     from autograd_watch.store import destination, lookup, naming, uris, variables
@@ -128,7 +135,7 @@ def _find(args: argparse.Namespace) -> tuple[str, str, str | None]:
         return uri, *_pages(uri, ids)
 
 
-def _pages(uri: str, ids: tuple[str, str] | None) -> tuple[str, str | None]:
+def _pages(uri: str, ids: tuple[str, str] | None) -> tuple[str, _Overview | None]:
     """Return the run's page in MLflow's UI, and the page of all its experiment's runs, if any.
 
     `ids` are the experiment's and the run's. Without them, the first page is the list of
@@ -140,13 +147,24 @@ def _pages(uri: str, ids: tuple[str, str] | None) -> tuple[str, str | None]:
     if uris.is_server(uri) or uris.has_no_ui(uri):
         if ids is None:
             return links.experiments_page(), None
-        all_runs = links.runs_page(ids[0]) if lookup.has_saved_view(uri, ids[0]) else None
-        return links.report_page(*ids, lookup.report_of(uri, ids[1])), all_runs
+        return links.report_page(*ids, lookup.report_of(uri, ids[1])), _overview(uri, ids[0])
     if ids is None:
         raise UserError(f"{redact_uri(uri)} has a UI of its own. Open it there.")
     if uris.is_databricks(uri):
         return databricks.run_url(uri, *ids), None
     return links.directions(uri, *ids)[1], None
+
+
+def _overview(uri: str, experiment_id: str) -> _Overview:
+    """Return the saved view or, for an experiment of the user's, a search for unhealthy runs."""
+    from autograd_watch.store import links, lookup
+
+    if not lookup.has_saved_view(uri, experiment_id):
+        words = "its experiment's runs that are not healthy"
+        return _Overview(words, links.unhealthy_runs_page(experiment_id))
+    # MLflow forgets a shared view at a reload, until the reader has made it their own.
+    words = """the health of all its experiment's runs ("Override saved view" keeps it)"""
+    return _Overview(words, links.runs_page(experiment_id))
 
 
 def _store_uri(given_uri: str | None, start: Start | None) -> str:

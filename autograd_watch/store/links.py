@@ -28,6 +28,12 @@ def runs_page(experiment_id: str) -> str:
     return f"#/experiments/{quote(experiment_id)}/runs?{_query()}&viewStateShareKey={VIEW}"
 
 
+def unhealthy_runs_page(experiment_id: str) -> str:
+    """Return the URL fragment of an experiment's runs whose health is not "ok"."""
+    wanted = quote("tags.`watch.health` != 'ok'")
+    return f"#/experiments/{quote(experiment_id)}/runs?{_query()}&searchFilter={wanted}"
+
+
 def page(experiment_id: str, run_id: str, tab: str) -> str:
     """Return the URL fragment of one tab of a run's page."""
     return f"#/experiments/{quote(experiment_id)}/runs/{quote(run_id)}/{tab}?{_query()}"

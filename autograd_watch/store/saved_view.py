@@ -3,19 +3,26 @@
 import json
 import time
 
-from autograd_watch.store.keys import PREFIX, VIEW
+from autograd_watch.store.keys import LAST_LOSS_TAG, PREFIX, VIEW
 
 KEY = f"mlflow.sharedViewState.{VIEW}"
 
-_TAGS = ("watch.health", "watch.findings", "watch.end")
-_CHARTS = {
-    "loss": "linear",
-    "grad_norm": "log",
-    "lr": "linear",
-    "weight/update_ratio": "log",
-    "grad/zero_fraction": "linear",
-    "step_seconds": "linear",
-}
+_TAGS = ("watch.health", "watch.findings", "watch.end", LAST_LOSS_TAG)
+_LINEAR: dict[str, object] = {"scaleType": "linear"}
+_LOG: dict[str, object] = {"scaleType": "log"}
+# A run that diverges reaches 1e38, and flattens the others even on a log axis. So the loss has one
+# chart with a fixed range, in powers of ten, and one for losses outside it. "Ignore outliers" is no
+# cure: it drops 5% of each run's points at either end, and a divergence often lasts longer.
+_CHARTS = (
+    ("loss", _LOG | {"range": {"yMin": -3, "yMax": 3}}),
+    ("loss", _LINEAR),
+    ("grad_norm", _LOG),
+    ("nonfinite_steps", _LINEAR),
+    ("lr", _LOG),  # On a linear axis, a constant rate is drawn between -1 and 1, and looks like 0.
+    ("weight/update_ratio", _LOG),
+    ("grad/zero_fraction", _LINEAR),
+    ("step_seconds", _LINEAR),
+)
 _SECTION = {"uuid": VIEW, "name": "At a glance", "display": True, "columns": 2}
 
 
@@ -32,12 +39,11 @@ def tags() -> dict[str, str]:
             "deleted": False,
             "xAxisKey": "step",
             "yAxisKey": "metric",
-            "scaleType": scale,
             "xAxisScaleType": "linear",
             "lineSmoothness": 0,
-            "ignoreOutliers": name == "loss",  # Or one run that diverges flattens the others.
+            **axis,
         }
-        for at, (name, scale) in enumerate(_CHARTS.items())
+        for at, (name, axis) in enumerate(_CHARTS)
     ]
     state = {
         "selectedColumns": [f"tags.`{tag}`" for tag in _TAGS],

@@ -1,6 +1,7 @@
 """`autograd-watch ui`. tests/test_example.py looks at the UI itself."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from playwright.sync_api import expect
 
 from autograd_watch.cli import main
 from autograd_watch.store import links
@@ -84,6 +86,21 @@ def test_it_serves_the_store_that_the_run_went_to_until_it_is_stopped(capsys, tm
     inside = ours.splitlines()[-1].replace(" at ", " (my doing) at ", 1)
     assert after_an_update(ours.replace(ours.splitlines()[-1], inside)) == f"{opening}\n\n{inside}"
     assert after_an_update("all mine") == "all mine"
+
+
+@pytest.mark.slow
+def test_it_shows_the_report_after_the_project_is_renamed(tmp_path, page):
+    Path("old").mkdir()
+    os.chdir("old")
+    runs.plain(".autograd_watch", loss=runs.spoiling("fc2.bias", 5))
+    assert main(["sync"]) == 0
+    os.chdir(tmp_path)
+    os.chdir(Path("old").rename("new"))
+    with ui() as link:
+        page.goto(link)
+        report = page.frame_locator("iframe[src^='blob:']")
+        expect(report.locator("#verdict")).to_have_text("1 error", timeout=90_000)
+    assert not (tmp_path / "old").exists()
 
 
 @pytest.mark.parametrize(

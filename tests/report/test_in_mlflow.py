@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import autograd_watch
 from autograd_watch.cli import main
 from tests.report import runs
-from tests.support.models import Net, sgd, train
+from tests.support.models import Net, loss_of, sgd, train
 from tests.support.servers import Store
 
 FIREFOX = Path(sys.prefix, "firefox/bin")
@@ -33,29 +33,49 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def sick(server, request, capsys):
     """A healthy run and a sick one; the sick one's id; and the link that `ui` prints for all."""
-    for name, step in (("well", 99), ("sick", 25)):
+    for name, loss in (("well", loss_of), ("sick", runs.spoiling("fc2.bias", 25))):
         autograd_watch.init(tracking_uri=server, experiment=request.node.name, run_name=name)
         model = Net()
-        train(model, sgd(model), 40, loss_of=runs.spoiling("fc2.bias", step))
+        train(model, sgd(model), 40, loss_of=loss)
         autograd_watch.finish()
     assert main(["ui", "--tracking-uri", server]) == 0
-    links = re.findall(r"experiment's runs: (\S+)", capsys.readouterr().err)
+    links = re.findall(r"experiment's runs \(.*\): (\S+)", capsys.readouterr().err)
     return Store(server).runs(request.node.name)[-1].info, links[-1]
+
+
+def expect_health_columns(page):
+    columns = {"health": "error", "findings": "nonfinite-backward", "end": "finished"}
+    for column, text in (columns | {"last_loss": "nan"}).items():
+        cells = page.locator(f"[role=gridcell][col-id*='watch.{column}']")
+        expect(cells.first).to_have_text(text, timeout=90_000)
+
+
+def test_in_an_experiment_of_the_users_the_printed_link_lists_the_sick_runs(
+    server, mlflow, page, capsys
+):
+    for name, loss in (("sick", runs.spoiling("fc2.bias", 2)), ("well", loss_of)):
+        with mlflow.start_run(run_name=name):
+            autograd_watch.init()
+            train(model := Net(), sgd(model), 5, loss_of=loss)
+            autograd_watch.finish()
+    assert main(["ui"]) == 0
+    page.goto(re.findall(r"not healthy: (\S+)", capsys.readouterr().err)[-1])
+    page.get_by_role("link", name="sick", exact=True).wait_for()
+    expect(page.get_by_text("1 matching run")).to_be_visible()
 
 
 def test_the_printed_view_shows_health_and_a_findings_link_opens_its_place(server, sick, page):
     info, link = sick
     page.set_viewport_size({"width": 1440, "height": 900})
     page.goto(link)
-    for column, text in {
-        "health": "error",
-        "findings": "nonfinite-backward",
-        "end": "finished",
-    }.items():
-        cells = page.locator(f"[role=gridcell][col-id*='watch.{column}']")
-        expect(cells.first).to_have_text(text, timeout=90_000)
+    expect_health_columns(page)
+    page.get_by_role("button", name="Override saved view").click()
+    page.reload()
+    expect_health_columns(page)
     page.goto(f"{page.url}&compareRunsMode=CHART")
     page.get_by_text("At a glance").wait_for()
+    loss_chart = page.locator(".js-plotly-plot").first
+    assert loss_chart.evaluate("chart => chart.layout.yaxis.range") == [-3, 3]
 
     page.goto(f"{server}/#/experiments/{info.experiment_id}/runs/{info.run_id}")
     page.goto(page.get_by_role("link", name="step 25").evaluate("link => link.href"))
