@@ -55,6 +55,8 @@ def test_after_its_last_sample_a_curve_gives_that_sample(show):
             run.append(records.LossTerms("Net", at, 0.0, ["task", "size"], [1.0, 1.0], values))
     page = show(render(replay(run)))
     expect(page.locator("#charts .value")).to_have_text(["1", "0.75 at 6", "NaN or Inf at 6"])
+    page.goto(f"{page.url}#step=5")
+    expect(page.locator("#charts .value")).to_have_text(["1", "0.25 at 2", "0.5 at 2"])
     page.locator("#charts canvas").first.press("Home")
     expect(page.locator("#charts .value")).to_have_text(["1", "n/a", "n/a"])
 

@@ -78,10 +78,10 @@ function stepNear(chart, x) {
   return best === null ? axis.step(x) : steps[best];
 }
 
-// Returns a line's value at a step, as text. A line that is thinned or only sampled may lack that
-// step, and the text then names the nearest one. In a sampled line, a NaN is not a gap but a value.
+// Returns a line's value at a step, as text, which names another step if the line lacks that one. A
+// thinned line gives its nearest. A sampled line gives its last sample so far, even if that is NaN.
 function valueAt({ steps, values, sampled }, step) {
-  const at = nearest(steps, step);
+  const at = (sampled ? atOrBefore : nearest)(steps, step);
   const isNaN = Number.isNaN(values[at]);
   if (!(step >= steps[0]) || (isNaN && !sampled)) return "n/a";
   const text = isNaN ? "NaN or Inf" : number(values[at], 4);
