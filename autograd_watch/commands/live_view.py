@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from autograd_watch.report.live import ReportSource
     from autograd_watch.report.report_data import ReportData
 
+_BETWEEN_LOOKS = 0.5  # Seconds, while the folder has no run.
 _BETWEEN_DOWNLOADS = 10.0  # Seconds. The uploader sends a journal no more often.
 
 
@@ -25,12 +26,9 @@ def serve(args: argparse.Namespace, address: tuple[str, int], place: dict[str, s
     from autograd_watch.report import places
     from autograd_watch.report.live import LiveServer
 
-    source = _source_of(common.run_or_latest(args.run), args.tracking_uri)
-    if args.run is None:
-        source = _LatestRun(source)
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with contextlib.suppress(KeyboardInterrupt), LiveServer(address, source) as server:
+        with contextlib.suppress(KeyboardInterrupt), LiveServer(address, _source(args)) as server:
             run = "the latest run in this folder" if args.run is None else "the run"
             console.say(f"this report keeps up with {run}. Ctrl-C stops it.")
             link = f"http://{address[0]}:{server.server_port}/report.html"
@@ -39,6 +37,18 @@ def serve(args: argparse.Namespace, address: tuple[str, int], place: dict[str, s
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     return 0
+
+
+def _source(args: argparse.Namespace) -> ReportSource:
+    """Return the source of the run that was asked for, or else of the latest, once there is one."""
+    if args.run is not None:
+        return _source_of(args.run, args.tracking_uri)
+    if _newest_journal() is None:
+        folder = str(common.journal_folder().absolute())
+        console.say(f"there is no run in {folder!r} yet. Waiting for one. Ctrl-C stops this.")
+    while _newest_journal() is None:
+        time.sleep(_BETWEEN_LOOKS)
+    return _LatestRun()
 
 
 def _source_of(run: str, tracking_uri: str | None) -> ReportSource:
@@ -61,22 +71,24 @@ def _source_of(run: str, tracking_uri: str | None) -> ReportSource:
 class _LatestRun:
     """A `ReportSource` that moves on to each new run in the folder of journals."""
 
-    def __init__(self, source: ReportSource) -> None:
-        self._source = source
-        self._newest = self._newest_journal()
+    def __init__(self) -> None:
+        self._source: ReportSource = lambda: None
+        self._newest: Path | None = None
 
     def __call__(self) -> ReportData | None:
-        newest = self._newest_journal()
-        if newest != self._newest:
+        newest = _newest_journal()
+        if newest not in (None, self._newest):
             self._source = _source_of(str(common.journal_folder()), None)
             self._newest = newest
         return self._source()
 
-    @staticmethod
-    def _newest_journal() -> list[Path]:
-        from autograd_watch.journal.reader import find
 
-        return find(common.journal_folder(), newest=1)
+def _newest_journal() -> Path | None:
+    """Return the folder's newest journal that has a first record. A new one is empty at first."""
+    from autograd_watch.journal import lineage
+    from autograd_watch.journal.reader import find
+
+    return max(lineage.starts(find(common.journal_folder(), newest=2)), default=None)
 
 
 class _Downloads:

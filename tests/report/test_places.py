@@ -145,6 +145,23 @@ def test_the_live_view_keeps_up_and_keeps_the_readers_place(watch, show):
     page.close()
 
 
+@pytest.mark.slow
+def test_the_live_view_waits_for_a_folders_first_run(show):
+    command = [sys.executable, "-m", "autograd_watch", "ui", "--live", "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment({}), **pipes) as ui:
+        try:
+            assert "Waiting for one" in ui.stderr.readline()
+            runs.plain(".autograd_watch", run_name="the first")
+            page = show(two_streams()).context.browser.new_page()
+            page.goto(ui.stdout.readline().strip())
+            expect(page.locator("#title")).to_have_text("the first", timeout=90_000)
+            page.close()
+        finally:
+            ui.terminate()
+    assert ui.returncode == 0
+
+
 def test_a_place_that_is_none_is_refused(capsys):
     assert main(["ui", "--at", "fc1"]) == 2
     assert "layer=fc1&step=40" in capsys.readouterr().err
