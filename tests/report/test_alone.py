@@ -110,3 +110,37 @@ def test_a_drag_survives_newer_data(show, faulty):
     page.evaluate("() => { afterAnyDrag().then(() => present(view.data)); }")
     page.mouse.up()
     expect(page.locator("#span option:checked")).to_contain_text("Steps")
+
+
+@pytest.mark.slow
+def test_the_bar_hides_nothing_and_using_it_does_not_scroll(show, faulty):
+    page = show(faulty, 320)
+    page.set_viewport_size({"width": 320, "height": 400})
+    page.locator("#findings button").click()
+    assert is_below_the_bar(page, "#layer-name")
+    top = page.evaluate("scrollY")
+    page.locator("#show-link").click()
+    expect(page.locator("#link")).to_be_focused()
+    assert page.evaluate("scrollY") == top
+    page.set_viewport_size({"width": 1280, "height": 400})
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    expect(page.locator("footer")).to_be_in_viewport()
+    assert is_below_the_bar(page, "#layer-name")
+
+
+def is_below_the_bar(page, selector):
+    bar = page.locator("#bar").bounding_box()
+    return page.locator(selector).bounding_box()["y"] >= bar["y"] + bar["height"]
+
+
+@pytest.mark.slow
+def test_an_overflow_that_a_scaler_skipped_is_not_shown_in_red(show):
+    with runs.recorded("run"):
+        model, scaler = Net(), torch.amp.GradScaler("cpu")
+        optimizer = sgd(model)
+        scaler.scale(runs.spoiling("fc1.weight", 0)(model, 0)).backward()
+        scaler.step(optimizer)
+    page = show(runs.html("run"))
+    expect(page.locator(".grad figcaption")).to_contain_text("in an update that was skipped")
+    grey = page.locator("#about").evaluate("text => getComputedStyle(text).color")
+    expect(page.locator(".grad .alarm")).to_have_css("color", grey)

@@ -5,6 +5,7 @@
 
 const MAP_HEIGHT = 600;
 const LEADS = 4; // How many layers are suggested as the first to look at.
+const NO_COMMON_TENSOR = "The two runs have no tensor of the same name.";
 const DOUBLE_CLICK = 500; // The longest that one takes, in milliseconds.
 
 let shownMap = null; // What was last drawn.
@@ -88,7 +89,8 @@ function prepareMap() {
   byId("rows-length").style.height = rows.length * rowHeight + "px";
   byId("rows-window").style.width = byId("overview").clientWidth + "px";
   byId("no-rows").hidden = rows.length > 0;
-  byId("no-rows").textContent = query ? "No layer has that in its name." : "No layer is included.";
+  const why = view.data.changes ? NO_COMMON_TENSOR : "No layer is included.";
+  byId("no-rows").textContent = query ? "No layer has that in its name." : why;
 }
 
 // Returns a function that gives the index of the cell at a pixel, or -1. Of the cells that share a
@@ -231,11 +233,14 @@ function chooseLayer(layer, { reveal, jump, ...changes } = {}) {
   if (jump) showLayer();
 }
 
-// Scrolls to the layer's histograms. Beside the heat map, they are moved no more than is needed.
+// Scrolls to the layer's histograms. Beside the heat map, they are moved no more than is needed to
+// show those of the first kind, of which a comparison has one for each run.
 function showLayer() {
   byId("layer").scrollTop = 0;
-  if (getComputedStyle(byId("layer")).position !== "sticky") byId("layer").scrollIntoView();
-  else byId("panels").querySelector("canvas")?.scrollIntoView({ block: "nearest" });
+  if (getComputedStyle(byId("layer")).position !== "sticky") return byId("layer").scrollIntoView();
+  const { panels } = shownLayer;
+  const wanted = panels.filter(({ panel }) => panel.kind === panels[0].panel.kind);
+  for (const { canvas } of wanted.reverse()) canvas.scrollIntoView({ block: "nearest" });
 }
 
 // Returns the cell under the pointer, or null.

@@ -67,7 +67,7 @@ function buildLayer() {
 
 // Returns the text that stands in for a layer's histograms.
 function whyNoHistograms(stream, layer) {
-  if (layer === null && view.data.changes) return "The two runs have no tensor of the same name.";
+  if (layer === null && view.data.changes) return NO_COMMON_TENSOR;
   if (layer === null || stream.names.includes(layer))
     return "No histograms have been recorded for it.";
   return "It is not on record. We record the chosen tensors that the optimizer holds.";
@@ -157,6 +157,7 @@ function drawLayer() {
       panel.scales[chosen],
       history[chosen]?.figures,
     ];
+    caption.parentElement.classList.toggle("skipped", wasSkipped(step)); // It is no cause for alarm.
     caption.replaceChildren();
     element("b", caption, panel.label);
     element(

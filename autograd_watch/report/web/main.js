@@ -196,6 +196,8 @@ function drawBar() {
     span.selectedIndex = [...ranges, String(view.range)].indexOf(String(view.range));
   }
   byId("cursor").textContent = stepsText(view.step, view.step);
+  // In a narrow window the bar has several lines, and what is scrolled to must be below them all.
+  document.body.style.setProperty("--bar-height", `${byId("bar").offsetHeight}px`);
 }
 
 // Stores a setting if `value` is given, and returns the setting. MLflow's frame allows no storage,
