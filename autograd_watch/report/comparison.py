@@ -139,24 +139,32 @@ class Comparison:
             for side, run, report in zip("AB", self._runs, self._reports, strict=True)
         ]
 
-    def _unshared_findings(self) -> Iterator[tuple[str, Finding, Track | None]]:
-        """Yield each finding that the other run lacks, with its own run's letter and its track."""
-        for side, ours, theirs in zip("AB", self._reports, self._reports[::-1], strict=True):
-            known = list(map(_identity, theirs.findings or ()))
-            for finding in ours.findings or ():
-                if _identity(finding) not in known:
-                    yield side, finding, ours.digest.track(finding.journal, finding.stream)
+    def _findings(self) -> Iterator[tuple[str, Finding, Track | None]]:
+        """Yield each finding, with the words that say which runs have it, and with its track.
 
-    def _unshared_finding_lines(self) -> Iterator[str]:
-        for side, finding, _ in self._unshared_findings():
-            yield f"only {side}: {finding.line(with_stream=len(self.pairs) > 1)}"
+        Those that only one run has come first. One that both have is given as it is in B.
+        """
+        a, b = self._reports
+        in_a, in_b = (list(map(_identity, report.findings or ())) for report in (a, b))
+        groups = (
+            ("only A", a, [each for each in a.findings or () if _identity(each) not in in_b]),
+            ("only B", b, [each for each in b.findings or () if _identity(each) not in in_a]),
+            ("both", b, [each for each in b.findings or () if _identity(each) in in_a]),
+        )
+        for whose, report, found in groups:
+            for finding in found:
+                yield whose, finding, report.digest.track(finding.journal, finding.stream)
 
-    def _unshared_finding_cards(self) -> Iterator[content.Data]:
-        """Yield the findings that only one run has, in the form that the page lists."""
-        for side, finding, track in self._unshared_findings():
+    def _finding_lines(self) -> Iterator[str]:
+        for whose, finding, _ in self._findings():
+            yield f"{whose}: {finding.line(with_stream=len(self.pairs) > 1)}"
+
+    def _finding_cards(self) -> Iterator[content.Data]:
+        """Yield the runs' findings in the form that the page lists."""
+        for whose, finding, track in self._findings():
             streams = [at for at, pair in enumerate(self.pairs) if track in (pair.a, pair.b)]
             yield {
-                "title": f"Only {side}: {finding.code}",
+                "title": f"{whose[0].upper()}{whose[1:]}: {finding.code}",
                 "code": finding.code,
                 "severity": finding.severity,
                 "step": finding.step,
@@ -181,7 +189,7 @@ class Comparison:
                 f"{_title(difference)}, {stream}step {difference.step:,}: {difference.message}",
             ]
             lines += [f"  {line}" for line in _layer_lines(difference)]
-        if findings := list(self._unshared_finding_lines()):
+        if findings := list(self._finding_lines()):
             lines += ["", "Findings:", *(f"  {finding}" for finding in findings)]
         return "\n".join(map(printable, lines))
 
@@ -214,7 +222,7 @@ class Comparison:
                 "status": "",
                 "health": self._health(),
                 "verdict": self.verdict,
-                "findings": [*findings, *self._unshared_finding_cards()],
+                "findings": [*findings, *self._finding_cards()],
                 "changes": self.changes,
                 "notices": [],
                 "streams": [self._stream_data(pair, *self._reports) for pair in self.pairs],

@@ -9,6 +9,7 @@ Settings = Mapping[str, Setting]
 
 _FILE = "file."
 _UNSET = "unset"
+_DIGEST = "text#"  # It begins what is stored in place of a text that might be a secret.
 _SHORT_COMMIT = 8
 _DERIVED = 2  # The rank of a setting that usually follows from another.
 # These are left off a setting's name, where that stays unique.
@@ -58,7 +59,9 @@ def between(a: Settings, b: Settings) -> Iterator[str]:
     for name in sorted({**a, **b}, key=_rank):
         if repr(a.get(name)) == repr(b.get(name)):
             continue
-        if not name.startswith(_FILE):
+        if all(str(run.get(name)).startswith(_DIGEST) for run in (a, b)):
+            yield f"{name} differs, and its text is not on record"
+        elif not name.startswith(_FILE):
             yield f"{name} is {_text(name, a.get(name))} in A and {_text(name, b.get(name))} in B"
         elif name in a and name in b:
             yield f"{name.removeprefix(_FILE)} was edited"

@@ -146,7 +146,8 @@ class StreamPair:
             message = f"{faulty} has a NaN or Inf and {sound} does not."
             # Gradients flow backwards, so the last layer that has one is nearest the cause.
             layers = self._layers(np.flatnonzero(np.isnan(x) != np.isnan(y))[::-1], x, y)
-            self.found["nonfinite"] = Difference("nonfinite", step, message, layers)
+            suspects = _suspects(layers, a.step, b.step)
+            self.found["nonfinite"] = Difference("nonfinite", step, message, suspects)
         if "wide" not in self.found and self.names and a.step.finite and b.step.finite:
             self._check_for_wide_gap(step, x, y)
 
@@ -233,7 +234,9 @@ class StreamPair:
         if parts and a.caveat != b.caveat:
             marked = zip("AB", (a.caveat, b.caveat), strict=True)
             parts += [f"{side}'s step is marked {caveat}" for side, caveat in marked if caveat]
-        return Difference("step", a.step, f"{'; '.join(parts)}.", layers) if parts else None
+        if not parts:
+            return None
+        return Difference("step", a.step, f"{'; '.join(parts)}.", _suspects(layers, a, b))
 
     def _if_different(self, a: float | None, b: float | None) -> tuple[str, str] | None:
         """Return both values as text if they differ by more than the tolerance, or else None."""
@@ -269,6 +272,11 @@ class StreamPair:
             )
             began = _first_wide_step(blocks[0], rows)
             self.found["wide"] = Difference("wide", began, message, layers, "median gradient norm")
+
+
+def _suspects(layers: list[LayerValues], a: records.Step, b: records.Step) -> list[LayerValues]:
+    """Return those layers, or none if a loss is NaN or Inf, since that spoils every gradient."""
+    return layers if all(math.isfinite(step.loss or 0.0) for step in (a, b)) else []
 
 
 def _first_wide_step(block: _Block, rows: Iterable[int]) -> int:

@@ -78,6 +78,14 @@ def test_it_says_what_kind_of_difference_came_first(compare, change, step, words
     assert words in text
 
 
+def test_a_nan_loss_is_blamed_on_no_layer(compare):
+    today(STEPS, lambda model, step: loss_of(model, step) * (math.nan if step == 9 else 1))
+    text = compare()
+    assert verdict(text) == "The runs part at step 9."
+    assert "gradient norm nan" not in text
+    assert "only B: error [nonfinite-" in text
+
+
 def test_between_seeds_it_finds_the_layer_whose_gap_lasts(compare):
     today(seed=1)
     assert "Wide gap" not in compare()
@@ -144,9 +152,10 @@ def test_a_resumed_run_is_judged_by_its_last_attempt(first_attempt):
     assert found.startswith("The runs part at step 20" if is_sound else "The runs agree")
 
 
-def test_findings_of_one_code_are_shown_unless_they_are_the_same():
+def test_findings_of_one_code_are_told_apart_unless_they_are_the_same():
     for folder, step in (("a", 3), ("b", 5), ("c", 5)):
         runs.plain(folder, loss=runs.spoiling("fc2.bias", step))
     text = autograd_watch.compare("a", "b").text()
     assert re.findall(r"only (.): error .* step (\d+):", text) == [("A", "3"), ("B", "5")]
-    assert "Findings" not in autograd_watch.compare("b", "c").text()
+    listed = (autograd_watch.compare("b", "c").text()).partition("Findings:\n")[2].splitlines()
+    assert [line.partition(" [")[0] for line in listed] == ["  both: error"]

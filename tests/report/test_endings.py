@@ -1,7 +1,9 @@
 """A page is never silent about a restart or a dead job, and a comparison shares its axes."""
 
+import argparse
 import signal
 
+import pytest
 from playwright.sync_api import expect
 
 import autograd_watch
@@ -38,6 +40,10 @@ def test_both_runs_histograms_have_one_axis(show):
             loss=lambda model, step, factor=factor: factor * loss_of(model, step),
         )
     page = show(autograd_watch.compare("a", "b").html())
+    page.set_viewport_size({"width": 1366, "height": 657})
+    page.locator("#findings button").first.click()
+    for histograms in page.locator(".panel.grad canvas").all():
+        expect(histograms).to_be_in_viewport(ratio=0.99)
     heights = page.locator(".panel.grad canvas").evaluate_all(
         """canvases => canvases.map(canvas => {
             const x = Math.round(canvas.width / 2);
@@ -48,3 +54,17 @@ def test_both_runs_histograms_have_one_axis(show):
     )
     top_of_a, top_of_b = heights
     assert top_of_a - top_of_b > 0.25
+
+
+@pytest.mark.slow
+def test_a_comparison_lists_what_both_runs_have_found_and_shows_no_digest(show):
+    def training(args):
+        runs.plain(args.output_dir, loss=runs.spoiling("fc2.bias", 5))
+
+    for folder in "ab":
+        training(argparse.Namespace(output_dir=f"runs/{folder}"))
+    page = show(autograd_watch.compare("runs/a", "runs/b").html())
+    expect(page.locator("#findings b")).to_have_text(["Both: nonfinite-backward"])
+    expect(page.locator("#changes")).to_have_text(
+        "Set-up: args.output_dir differs, and its text is not on record"
+    )
