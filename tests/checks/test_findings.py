@@ -4,7 +4,7 @@ import csv
 import json
 import math
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,10 @@ from torch import nn
 
 import autograd_watch
 from autograd_watch.cli import main
+from autograd_watch.core.config import Config
+from autograd_watch.core.errors import ErrorGuard
+from autograd_watch.recorder.terminal.reporter import ConsoleReporter
+from autograd_watch.schema.findings import Finding
 from tests.support import servers
 from tests.support.delivering import deliver
 from tests.support.models import Net, loss_of, samples, sgd, train
@@ -42,6 +46,18 @@ def test_a_cause_takes_in_its_consequences(watch):
     assert finding.step < first_bad
     assert f"Then, at step {first_bad}: " in finding.message
     assert recording.diagnose(["divergence"])[0].code == finding.consequences[0]
+
+
+def test_a_finding_that_gets_worse_is_not_printed_again_in_full(capsys):
+    reporter = ConsoleReporter(Config(), ErrorGuard())
+    first = Finding("loss-spike", "warning", 7, [], "the loss jumped.", "Look at it.")
+    worse = replace(first, severity="error", message="the loss jumped. Then, at step 9: NaN.")
+    for finding in (first, first, worse, worse):
+        reporter.announce([finding])
+    assert capsys.readouterr().err.splitlines() == [
+        "autograd_watch: warning [loss-spike] step 7: the loss jumped. Look at it.",
+        "autograd_watch: error [loss-spike] step 7: as above. Then, at step 9: NaN. Look at it.",
+    ]
 
 
 def test_two_faults_are_two_findings(watch):

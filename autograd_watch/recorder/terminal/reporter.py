@@ -1,6 +1,7 @@
 """Says on stderr what one run has found, as it trains and at its end."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from autograd_watch.checks.engine.coverage import Checked
 from autograd_watch.core import console
@@ -27,6 +28,7 @@ class ConsoleReporter:
         self._streams: set[str] = set()
         self._announced: set[tuple[object, ...]] = set()
         self._printed: set[str] = set()
+        self._messages: dict[tuple[str, str, int], str] = {}  # By stream, code and step.
 
     def say(self, message: str) -> None:
         if not self._is_quiet:
@@ -47,7 +49,16 @@ class ConsoleReporter:
             key = _announcement_key(finding)
             if finding.code not in _CODES_SHOWN_AT_END and key not in self._announced:
                 self._announced.add(key)
-                self._say_once(self.line(finding))
+                self._say_once(self._news(finding))
+
+    def _news(self, finding: Finding) -> str:
+        """Return a finding's line, without the part of its message that has been printed."""
+        key = finding.stream, finding.code, finding.step
+        earlier = self._messages.get(key)
+        self._messages[key] = finding.message
+        if earlier is None or not finding.message.startswith(f"{earlier} "):
+            return self.line(finding)
+        return self.line(replace(finding, message=f"as above.{finding.message[len(earlier) :]}"))
 
     def _say_once(self, line: str) -> None:
         if line not in self._printed:
@@ -81,7 +92,7 @@ class ConsoleReporter:
         self.say(f"{prefix}{self._summary}{verdict} {place}")
         for finding in self._worth_printing(findings or ()):
             if _announcement_key(finding) not in self._announced:
-                self.say(f"  {self.line(finding)}")
+                self.say(f"  {self._news(finding)}")
 
 
 def _verdict(findings: Sequence[Finding], not_seen: str, checked: Checked | None) -> str:
