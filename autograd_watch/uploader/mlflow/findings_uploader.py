@@ -135,10 +135,10 @@ class FindingsUploader:
             self._findings_sent = found
         for at, (incident, stream) in enumerate(self.diagnosis.incidents()):
             if self._steps_sent.get(at) != len(incident.steps):
-                finding = incident.finding
                 options = Config.from_record(self._start.options)
                 table = tables.of_incident(incident, stream.names, options)
-                path = f"{INCIDENTS}/{at + 1}-{finding.code}-step-{finding.step}.csv"
+                # Its finding may yet be folded into another, so the name has no code.
+                path = f"{INCIDENTS}/{at + 1}-around-step-{incident.finding.step}.csv"
                 artifacts.put(path, table.encode(errors="backslashreplace"))
                 self._steps_sent[at] = len(incident.steps)
 
