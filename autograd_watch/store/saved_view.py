@@ -8,6 +8,7 @@ from autograd_watch.store.keys import LAST_LOSS_TAG, PREFIX, VIEW
 KEY = f"mlflow.sharedViewState.{VIEW}"
 
 _TAGS = ("watch.health", "watch.findings", "watch.end", LAST_LOSS_TAG)
+_FIRST_COLUMNS = ("1", "attributes.`Run Name`", "runDateAndNestInfo")  # "1" has the check boxes.
 _LINEAR: dict[str, object] = {"scaleType": "linear"}
 _LOG: dict[str, object] = {"scaleType": "log"}
 # A run that diverges reaches 1e38, and flattens the others even on a log axis. So the loss has one
@@ -45,8 +46,11 @@ def tags() -> dict[str, str]:
         }
         for at, (name, axis) in enumerate(_CHARTS)
     ]
+    columns = [f"tags.`{tag}`" for tag in _TAGS]
     state = {
-        "selectedColumns": [f"tags.`{tag}`" for tag in _TAGS],
+        "selectedColumns": columns,
+        "columnOrder": [*_FIRST_COLUMNS, *columns],  # MLflow gives a width only to these.
+        "columnWidths": {"tags.`watch.findings`": 180, "tags.`watch.end`": 160},
         "compareRunCharts": charts,
         "compareRunSections": [_SECTION | {"isReordered": True, "isGenerated": False}],
         "isAccordionReordered": True,

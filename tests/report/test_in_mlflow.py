@@ -48,6 +48,8 @@ def expect_health_columns(page):
     for column, text in (columns | {"last_loss": "nan"}).items():
         cells = page.locator(f"[role=gridcell][col-id*='watch.{column}']")
         expect(cells.first).to_have_text(text, timeout=90_000)
+    codes = page.locator("[role=gridcell][col-id*='watch.findings']").first
+    expect(codes).to_have_css("width", "180px")
 
 
 def test_in_an_experiment_of_the_users_the_printed_link_lists_the_sick_runs(
