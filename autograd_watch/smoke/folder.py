@@ -39,8 +39,9 @@ class SmokeFolder:
     def add_steps_needed(self, by_code: Mapping[str, int]) -> None:
         """Store the steps that checks need. Only the training process knows the user's checks."""
         unfinished = self.path / f"{os.getpid()}.unfinished"
-        unfinished.write_text(json.dumps(self.steps_needed() | dict(by_code)), encoding="ascii")
-        unfinished.replace(unfinished.with_suffix(".json"))
+        with contextlib.suppress(FileNotFoundError):  # A late worker: the verdict has been given.
+            unfinished.write_text(json.dumps(self.steps_needed() | dict(by_code)), encoding="ascii")
+            unfinished.replace(unfinished.with_suffix(".json"))
 
     def steps_needed(self) -> dict[str, int]:
         """Return what every process has given to `add_steps_needed`."""

@@ -67,6 +67,7 @@ class _Stopper:
     def __init__(self, request: Request) -> None:
         self._folder = request.folder
         self._command_pid = request.command_pid
+        self._parent_pid = os.getppid()
         self._is_stopping = False
 
     def stop(self) -> NoReturn:
@@ -89,6 +90,7 @@ class _Stopper:
 
     def follow_other_processes(self) -> None:
         """Start a thread that ends this process when another has been stopped."""
+        self._parent_pid = os.getppid()  # This process may just have been forked.
         background.BackgroundThread(errors.process.call, "check-stopping", self._follow)
 
     def _follow(self) -> None:
@@ -107,7 +109,10 @@ class _Stopper:
         """Wait for a parent within the script, which would otherwise go on when this one exits."""
         if os.getppid() == self._command_pid:
             return
-        time.sleep(_PARENT_EXIT_SECONDS)
+        # No longer than needed: once the parent has gone, the command removes the folder.
+        deadline = time.monotonic() + _PARENT_EXIT_SECONDS
+        while os.getppid() == self._parent_pid and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS / 10)
         # A parent that never imported torch has no thread of ours, and would wait for our result.
         parent = multiprocessing.parent_process()
         if self._is_stopping and parent and parent.pid == os.getppid() and os.name == "posix":

@@ -10,6 +10,7 @@ from autograd_watch import cli
 from autograd_watch.checks.builtin.loop.replica_drift import ReplicaDrift
 from autograd_watch.checks.engine.catalog import Catalog
 from autograd_watch.commands.check import DEFAULT_STEPS
+from autograd_watch.smoke.folder import SmokeFolder
 from tests.support.processes import COMMAND, ROOT, TRAINING, run, script
 from tests.support.servers import free_port
 
@@ -129,3 +130,11 @@ def test_torchrun():
     said = check("--steps", steps, *launcher, script(TRAINING, ending), code=1)
     assert f"failed: 1 finding in {steps} steps\nerror [replica-drift]" in said
     assert os.listdir() == ["train.py"]
+
+
+def test_a_worker_that_begins_after_the_verdict_leaves_nothing():
+    with SmokeFolder.temporary() as folder:
+        folder.add_steps_needed({"dead-units": 50})
+        assert folder.steps_needed() == {"dead-units": 50}
+    folder.add_steps_needed({"dead-units": 50})
+    assert not folder.path.exists()
