@@ -9,7 +9,6 @@ import math
 import pickle
 import pkgutil
 import threading
-import time
 import warnings
 import weakref
 
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader
 import autograd_watch
 from autograd_watch.process import background
 from tests.support.models import Net, loss_of, samples, sgd, train
+from tests.support.processes import eventually
 
 
 @pytest.fixture
@@ -177,6 +177,7 @@ def test_a_function_that_seeds_can_be_scripted(watch):
     assert torch.equal(torch.jit.script(noise)(), noise())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="there it points at torch even without us")
 def test_a_schedulers_warning_points_at_the_script(watch):
     scheduler = torch.optim.lr_scheduler.StepLR(sgd(Net()), 1)
     with warnings.catch_warnings(record=True) as caught:
@@ -218,8 +219,8 @@ def test_none_of_our_threads_is_listed_even_after_it_has_logged(watch):
         optimizer = sgd(model := Net())
         for step in range(30):
             train(model, optimizer, 1)
-            while step == 20 and not any("[stalled]" in text for text, _ in lines):
-                time.sleep(0.05)
+            if step == 20:
+                eventually(lambda: any("[stalled]" in text for text, _ in lines), seconds=30)
         assert background.any_running()
     assert {thread for _, thread in lines} - {threading.get_ident()}
     autograd_watch.finish()

@@ -1,7 +1,9 @@
 """Builds the saved view that opens an experiment on its runs' health, in MLflow's own format."""
 
+import base64
 import json
 import time
+import zlib
 
 from autograd_watch.store.keys import LAST_LOSS_TAG, PREFIX, VIEW
 
@@ -56,5 +58,7 @@ def tags() -> dict[str, str]:
         "isAccordionReordered": True,
     }
     # Newer MLflow lists a view by the name around it, and older MLflow reads the state directly.
-    named = {"name": "Health", "createdAt": int(time.time() * 1000), "state": json.dumps(state)}
+    # Older MLflow takes a tag of 5,000 characters at most, so the newer one's copy is compressed.
+    packed = "deflate;" + base64.b64encode(zlib.compress(json.dumps(state).encode())).decode()
+    named = {"name": "Health", "createdAt": int(time.time() * 1000), "state": packed}
     return {KEY: json.dumps(named | state), "mlflow.experimentKind": "custom_model_development"}

@@ -351,7 +351,8 @@ def test_the_figures_of_planned_steps_are_right(watch, monkeypatch, clips):
 def test_an_error_in_the_plan_loses_no_step(watch, monkeypatch, event):
     monkeypatch.setattr(StepPlan, event, lambda *_: 1 / 0)
     watch.options(every=1000)
-    training = Training(clips=True)
+    # Before torch 2.6, clipping hands the step to the tracker, and the plan never sees the update.
+    training = Training(clips=event != "before_step" or torch.__version__ >= "2.6")
     training.run()
     steps = watch.recording().steps()
     assert steps.loss.tolist() == close(training.losses)

@@ -19,6 +19,7 @@ from autograd_watch.recorder.terminal.reporter import ConsoleReporter
 from autograd_watch.schema.findings import Finding
 from tests.support import servers
 from tests.support.delivering import deliver
+from tests.support.marks import needs_saved_tensors
 from tests.support.models import Net, loss_of, samples, sgd, train
 from tests.support.processes import TRAINING, our_lines, script, start
 from tests.support.truth import Truth, close, norm
@@ -88,7 +89,8 @@ def test_layers_in_a_plain_list(watch):
     assert "nn.ModuleList" in finding.advice
 
 
-@pytest.mark.parametrize("offset", [0, -100])
+# Where the graph is hidden, a loss that changes its sign is taken for a policy loss.
+@pytest.mark.parametrize("offset", [0, pytest.param(-100, marks=needs_saved_tensors)])
 def test_a_spike_is_found_whatever_the_sign_of_the_loss(watch, offset):
     def loss(model, step):
         return loss_of(model, step) * (1000 if step in (100, 150) else 1) + offset

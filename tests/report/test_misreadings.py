@@ -16,6 +16,7 @@ from autograd_watch.schema import records
 from tests.benchmarks.scorecard import loops, tasks
 from tests.report import runs
 from tests.report.reading import cell_value, place
+from tests.support.marks import needs_saved_tensors
 from tests.support.models import Net, loss_of, sgd
 from tests.support.with_transformers import trainer
 
@@ -113,6 +114,7 @@ def test_a_dead_layer_in_a_residual_model(show):
     assert cell_value(page, "blocks.1.act", 30) == 100
 
 
+@needs_saved_tensors
 def test_a_trainers_metrics_epochs_and_ending_are_shown(show):
     with runs.recorded("run", run_name="tuning <b>"):
         settings = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 1}

@@ -4,8 +4,10 @@ import os
 import subprocess
 from pathlib import Path
 
+import mlflow
+
 import autograd_watch
-from autograd_watch.store import connection
+from autograd_watch.store import connection, saved_view
 from autograd_watch.uploader.sync import sync
 from tests.report import runs
 from tests.support.delivering import deliver
@@ -26,8 +28,9 @@ def test_it_stays_out_of_git_and_keeps_its_reports_when_the_project_is_renamed(t
     uri = f"sqlite:///{tmp_path}/new/mlflow.db"
     connection.client(uri)
     store = Store(uri)
-    files = store.client.list_artifacts(store.only_run().info.run_id, "autograd_watch")
-    assert "autograd_watch/report.html" in [each.path for each in files]
+    # By its URI, since older MLflow remembers a run's folder for as long as this process lasts.
+    files = mlflow.artifacts.list_artifacts(f"{store.only_run().info.artifact_uri}/autograd_watch")
+    assert "report.html" in [Path(each.path).name for each in files]
 
 
 def test_a_healthy_run_prints_two_lines_and_no_dead_link(capsys):
@@ -47,3 +50,7 @@ def test_a_run_that_dies_of_nan_is_not_green_and_its_finding_is_printed_once(wat
     printed = capsys.readouterr().err
     assert printed.count("[nonfinite-backward]") == 1
     assert "1 finding (nonfinite-backward)" in printed
+
+
+def test_the_saved_view_fits_a_tag_of_the_oldest_mlflow():
+    assert max(map(len, saved_view.tags().values())) <= 5000
