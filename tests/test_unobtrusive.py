@@ -205,12 +205,14 @@ def test_printing_never_raises(watch, stderr):
         assert len(watch.recording().steps()) == 3
 
 
-def test_none_of_our_threads_is_listed_even_after_it_has_logged(watch):
+def test_none_of_our_threads_is_listed_even_after_it_has_logged(watch, monkeypatch):
     class ToLog:
         def write(self, text):
             logging.getLogger("script").warning(text)
             lines.append((text, threading.get_ident()))
 
+    # Older MLflow gives the root logger a handler that writes to stderr, and so back to us.
+    monkeypatch.setattr(logging.getLogger("script"), "propagate", False)
     lines, before = [], threading.enumerate()
     watch.options(stall_after=0.2)
     with contextlib.redirect_stderr(ToLog()), contextlib.ExitStack() as stack:
