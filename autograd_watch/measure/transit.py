@@ -68,7 +68,7 @@ class _Sent(NamedTuple):
 
     def has_arrived(self) -> bool:
         values = self.buffer.array[: self.size]
-        # The last one is looked at first, since a snapshot has millions.
+        # A snapshot has many values, so they are scanned only once the last has arrived.
         return self.buffer.not_yet not in values[-1:] and self.buffer.not_yet not in values
 
 

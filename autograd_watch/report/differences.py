@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from autograd_watch.schema.records import Setting
+from autograd_watch.schema.records import TEXT_DIGEST, Setting
 
 Settings = Mapping[str, Setting]
 
 _FILE = "file."
 _UNSET = "unset"
-_DIGEST = "text#"  # It begins what is stored in place of a text that might be a secret.
 _SHORT_COMMIT = 8
 _DERIVED = 2  # The rank of a setting that usually follows from another.
 # These are left off a setting's name, where that stays unique.
@@ -59,7 +58,7 @@ def between(a: Settings, b: Settings) -> Iterator[str]:
     for name in sorted({**a, **b}, key=_rank):
         if repr(a.get(name)) == repr(b.get(name)):
             continue
-        if all(str(run.get(name)).startswith(_DIGEST) for run in (a, b)):
+        if all(str(run.get(name)).startswith(TEXT_DIGEST) for run in (a, b)):
             yield f"{name} differs, and its text is not on record"
         elif not name.startswith(_FILE):
             yield f"{name} is {_text(name, a.get(name))} in A and {_text(name, b.get(name))} in B"

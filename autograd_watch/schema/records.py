@@ -25,6 +25,9 @@ else:
 
 Setting = bool | int | float | str
 
+TEXT_DIGEST = "text#"
+"""Begins a `Setting` that is stored as a digest, since its text might be a secret."""
+
 UNKNOWN = "UNKNOWN"
 """The status of a run that has ended, if we cannot tell whether it ended well."""
 

@@ -62,7 +62,8 @@ def fingerprint(
     """Return a graph's nodes, and numbers that are the same for graphs that are built alike.
 
     Nodes that match have the same place in the list. Return None if `give_up` cut the walk short.
-    On an accelerator this runs before most backward passes, so it calls nothing for a node.
+    On an accelerator this runs before most backward passes, so it has a loop of its own, without
+    the function calls that `nodes` makes for each node.
     """
     found = list(dict.fromkeys(first))
     places = {node: at for at, node in enumerate(found)} | {None: -1}

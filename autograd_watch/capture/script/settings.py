@@ -17,7 +17,7 @@ from autograd_watch.capture.core.loop import TrainingLoop
 from autograd_watch.core import redact
 from autograd_watch.core.errors import ErrorGuard
 from autograd_watch.process import variables
-from autograd_watch.schema.records import Setting
+from autograd_watch.schema.records import TEXT_DIGEST, Setting
 
 PART = "settings"
 
@@ -174,4 +174,4 @@ def _is_name(key: object) -> bool:
 
 def _digest(text: str) -> str:
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-    return f"text#{digest[:_DIGEST_LENGTH]}"
+    return f"{TEXT_DIGEST}{digest[:_DIGEST_LENGTH]}"

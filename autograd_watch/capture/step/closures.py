@@ -50,7 +50,7 @@ class ClosureStep:
             has_norms = step is not None and step.data.grads.norms is not None
             self._has_read = tracker.losses.passes > 0 or has_norms
         elif step is not None and tracker.losses.passes:
-            step.data.last_loss = measuring.fetch(tracker.losses.total, step.params.backend)
+            step.data.last_loss = measuring.fetch_loss(tracker.losses.total, step.params.backend)
         # Once the weights have moved, as in a line search, it is too late to call the step off.
         before = self._weight_versions
         in_time = before is not None and before == self._layout.weight_versions()

@@ -127,7 +127,7 @@ class StepGradients:
     def loss_alone(self, caveat: str) -> GradData:
         """Return the figures of a step whose gradients cannot be measured."""
         losses = self._passes.losses
-        loss = measuring.fetch(losses.total, self._source.params.backend)
+        loss = measuring.fetch_loss(losses.total, self._source.params.backend)
         return GradData(loss, passes=losses.passes, caveats=(caveat,), complete=True)
 
     def check_parameters(self) -> None:

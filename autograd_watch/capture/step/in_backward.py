@@ -82,7 +82,7 @@ class InBackwardUpdates:
         tracker.after_step(step)
 
     def _join_grads(self, parts: list[tuple[list[int], StepData]], step: OpenStep) -> GradData:
-        grads = GradData(measuring.fetch(self.tracker.losses.total, step.params.backend))
+        grads = GradData(measuring.fetch_loss(self.tracker.losses.total, step.params.backend))
         grads.passes = 1
         grads.monitored_passes = self._loss.monitored_passes
         grads.complete = all(data.grads.complete for _, data in parts)

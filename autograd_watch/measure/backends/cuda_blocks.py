@@ -20,15 +20,15 @@ from autograd_watch.measure.pending import Later, derive, on_host
 from autograd_watch.schema import bins
 
 SCRATCH = 54 << 20  # Bytes, for the work on one block.
-_WIDE = 8  # Bytes for each value: its float64 copy.
-_WIDE_AND_NARROW = 12  # With a stacked copy too, or with a slot that is needed at the same time.
+_FLOAT64_BYTES = 8
+_MOST_BYTES_EACH = 12  # A value's float64 copy, and either its stacked copy or its int32 slot.
 _MOST_ROWS = 128
 _SORTED_AT_ONCE = 1 << 18  # A sort takes 24 bytes more for each.
 
 
 def most_together(tensor: Tensor) -> int:
     """Return how many tensors of this size fit into one block. Stacking them makes a copy."""
-    return max(1, min(_MOST_ROWS, SCRATCH // (_WIDE_AND_NARROW * tensor.numel())))
+    return max(1, min(_MOST_ROWS, SCRATCH // (_MOST_BYTES_EACH * tensor.numel())))
 
 
 def scratch_for(some: Sequence[Tensor]) -> Tensor:
@@ -36,7 +36,7 @@ def scratch_for(some: Sequence[Tensor]) -> Tensor:
 
     With deterministic algorithms torch fills each new tensor, so few are made for a block.
     """
-    size = min(SCRATCH, _WIDE_AND_NARROW * sum(map(Tensor.numel, some)))
+    size = min(SCRATCH, _MOST_BYTES_EACH * sum(map(Tensor.numel, some)))
     return some[0].new_empty(size, dtype=torch.uint8)
 
 
@@ -44,7 +44,7 @@ def reduce(alike: Sequence[Tensor], divisor: Tensor | None, scratch: Tensor) -> 
     """Reduce one tensor, or several of one size that fit into a block together."""
     sizes = []
     sent: list[object] = []
-    for rows in _blocks(alike, bytes_each=_WIDE if divisor is None else _WIDE_AND_NARROW):
+    for rows in _blocks(alike, bytes_each=_FLOAT64_BYTES if divisor is None else _MOST_BYTES_EACH):
         sizes.append(rows[0].numel())
         sent += map(on_host, _reduce_block(rows, divisor, scratch))
     return derive(_joined, sizes, *sent)
@@ -74,7 +74,7 @@ def _reduce_block(
         x = torch.stack(rows, out=_view(narrow, rows[0].dtype, shape))
     else:
         x = rows[0].contiguous().unsqueeze(0)
-    if divisor is None:  # The slots are done with before `wide` is written, so they share memory.
+    if divisor is None:  # The slots are counted before `wide` is written, so they share memory.
         counts = _count(x, slots=_view(scratch, torch.int32, shape))
         wide.copy_(x)
     else:
@@ -103,17 +103,17 @@ def _edges(device: torch.device, dtype: torch.dtype, stream: int) -> Tensor:
     exact = torch.from_numpy(np.concatenate([[-math.inf], upper, [math.inf]]))
     nearest = exact.to(dtype)
     lower = nearest.nextafter(torch.full_like(nearest, -math.inf))
-    return _send(torch.where(nearest.double() > exact, lower, nearest), device)
+    return _to_device(torch.where(nearest.double() > exact, lower, nearest), device)
 
 
 @cache
 def _row_offsets(device: torch.device, stream: int) -> Tensor:
     """Return what is added to each row's slots, so that all rows can be counted at once."""
     offsets = torch.arange(0, _MOST_ROWS * SLOTS, SLOTS, dtype=torch.int32, device="cpu")
-    return _send(offsets.unsqueeze(1), device)
+    return _to_device(offsets.unsqueeze(1), device)
 
 
-def _send(constant: Tensor, device: torch.device) -> Tensor:
+def _to_device(constant: Tensor, device: torch.device) -> Tensor:
     """Copy a constant to a device. Only a copy from pinned memory does not wait."""
     pinned = constant.pin_memory() if device.type == "cuda" else constant
     return pinned.to(device, non_blocking=True)

@@ -34,9 +34,9 @@ BUDGET = 1 << 26
 _THOROUGH_PASSES = 200  # This many passes have no budget, once the budget has hidden an origin.
 _MOST_IN_A_ROW = 8  # After this many non-finite passes in a row, tracing more would show nothing.
 _MOST_PLANS = 8  # How many are kept.
-_PLANS_ALWAYS_FINISHED = (
-    8  # Later passes gain from those. If more are needed, graphs keep changing.
-)
+# The first plans are finished even if the loss arrives meanwhile, since later passes will use them.
+# A process that needs more has graphs that keep changing.
+_PLANS_ALWAYS_FINISHED = 8
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,9 @@ class SavedTensorMonitor:
 
         reading = None
         if torch_compat.SHOWS_SAVED_TENSORS:
-            if not self._thorough_passes_left:
+            if not self._is_thorough(async_loss):
                 reading = self.read(roots, grad_fns, BUDGET, is_needless)
-            # The loss may have arrived meanwhile. If it is not finite, everything is worth reading.
-            if self._thorough_passes_left or _is_known_nonfinite(async_loss):
+            if self._is_thorough(async_loss):  # Asked again, since the loss may have arrived.
                 reading = self.read(roots, grad_fns, math.inf, is_needless)
         own = None if reading is None else reading.outline
         if own is None and (wants_outline or not is_needless()):
@@ -106,6 +105,10 @@ class SavedTensorMonitor:
         has_failed = _is_known_nonfinite(async_loss)
         self._nonfinite_in_a_row = self._nonfinite_in_a_row + 1 if has_failed else 0
         return MonitoredPass(self._latest_outline, own is not None, figures, has_failed)
+
+    def _is_thorough(self, loss: AsyncScalar) -> bool:
+        """Return whether this pass is to be read in full, with no budget."""
+        return self._thorough_passes_left > 0 or _is_known_nonfinite(loss)
 
     def read(
         self,
